@@ -36,13 +36,19 @@ typedef struct {
     PyObject_HEAD
     const struct {
         char other_fields[168];
-        uint64_t key_set;
-    } *implementation; /* a c10::TensorImpl */
+        uint64_t last_words[2]; /* torch 2.13 ends with the first, and 2.11 with the second */
+    } *implementation;          /* a c10::TensorImpl, whose last word is the key set */
 } tensor_object;
 
 static enum { UNTRIED, CONFIRMED, REFUTED } layout;
+static unsigned key_set_place; /* in last_words; chosen by the first tensor */
 static uint64_t plain_key_sets[16];
 static unsigned plain_count;
+
+static uint64_t key_set_of(const PyObject *tensor)
+{
+    return ((const tensor_object *)tensor)->implementation->last_words[key_set_place];
+}
 
 static PyObject *ask_torch(PyObject **function, const char *name, PyObject *tensor)
 {
@@ -60,7 +66,6 @@ static bool remember_key_set(PyObject *tensor)
     static PyObject *get_keys;
     MT_NAME(_cdata);
     MT_NAME(raw_repr);
-    const tensor_object *fields = (const tensor_object *)tensor;
     uint64_t pointer, key_set;
     PyObject *keys = ask_torch(&get_keys, "_dispatch_keys", tensor);
     bool told = mt_take_number(mt_call(keys, &raw_repr_name), &key_set) &&
@@ -69,8 +74,10 @@ static bool remember_key_set(PyObject *tensor)
     if (!told && !PyErr_ExceptionMatches(PyExc_Exception))
         return false;
     PyErr_Clear();
-    if (!told || pointer != (uintptr_t)fields->implementation ||
-        key_set != fields->implementation->key_set) {
+    bool readable = told && pointer == (uintptr_t)((const tensor_object *)tensor)->implementation;
+    if (readable && layout == UNTRIED && key_set != key_set_of(tensor))
+        key_set_place = 1;
+    if (!readable || key_set != key_set_of(tensor)) {
         layout = REFUTED;
     } else if (layout != REFUTED && plain_count < Py_ARRAY_LENGTH(plain_key_sets)) {
         layout = CONFIRMED;
@@ -82,7 +89,7 @@ static bool remember_key_set(PyObject *tensor)
 static bool has_no_lazy_bits(PyObject *tensor)
 {
     for (unsigned i = 0; layout == CONFIRMED && i < plain_count; i++)
-        if (plain_key_sets[i] == ((const tensor_object *)tensor)->implementation->key_set)
+        if (plain_key_sets[i] == key_set_of(tensor))
             return true;
     /* Not is_conj() and is_neg(): each gives up the GIL, and getting it back from a busy thread
      * takes milliseconds. */
