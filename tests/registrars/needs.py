@@ -6,7 +6,8 @@ import pytest
 
 # Keeps UCX off every real network.
 LOOPBACK = {"UCX_TLS": "self,sm,tcp", "UCX_NET_DEVICES": "lo", "UCX_MODULES": "cma"}
-GPU_LOOPBACK = LOOPBACK | {"UCX_TLS": "self,sm,tcp,cuda_copy,cuda_ipc", "UCX_MODULES": "cma,cuda"}
+if os.path.exists("/dev/nvidiactl"):  # beside a GPU, NIXL refuses to start without a CUDA transport
+    LOOPBACK |= {"UCX_TLS": "self,sm,tcp,cuda_copy,cuda_ipc", "UCX_MODULES": "cma,cuda"}
 
 
 def lacking(reason):

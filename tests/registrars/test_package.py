@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.helpers import ROOT, run_python
-from tests.registrars.needs import GPU_LOOPBACK, LOOPBACK, lacking
+from tests.registrars.needs import LOOPBACK, lacking
 from tests.registrars.ring import Ring
 
 EXAMPLES = ROOT / "docs" / "examples"
@@ -72,7 +72,7 @@ def test_the_connector_moves_host_memory():
 @pytest.mark.usefixtures("nixl")
 @pytest.mark.parametrize("expandable", [False, True])
 def test_the_connector_moves_gpu_memory(expandable):
-    env = GPU_LOOPBACK | {"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{expandable}"}
+    env = LOOPBACK | {"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{expandable}"}
     out = run_with_torch(EXAMPLES / "nixl_connector.py", "cuda", env=env)
     assert "3 caches and models arrived on cuda" in out
 
