@@ -50,21 +50,20 @@ class Book:
     def on_gpu(self, device: int) -> Ranges:
         return self._gpus.get(device) or self._gpus.setdefault(device, Ranges("VRAM", device))
 
-    def keys_of(self, handles: list[Registration]) -> tuple[set[int], set[tuple[str, int]]]:
+    def keys_of(self, handles: list[Registration]) -> tuple[set[int], set[Ranges]]:
         """The keys that open these handles and no others, with 0 for one that is not remote. Also
-        the memory types and devices among them.
+        the `Ranges` that they are in: one for each memory type and device.
 
         Raises KeyError for a handle that is not open.
         """
         bundle, others = self._bundle, self._take_bundle_or_unbundle(handles)
         keys, places = set(), set()
         if bundle and others is not None:
-            keys.add(bundle.key)
-            places.add((bundle.ranges.mem_type, bundle.ranges.device))
+            keys, places = {bundle.key}, {bundle.ranges}
         for handle in handles if others is None else others:
             key, entries = self._handles[handle]
             keys.add(key)
-            places.add((entries[0].ranges.mem_type, entries[0].ranges.device))
+            places.add(entries[0].ranges)
         return keys, places
 
     def heirs(self) -> dict[int, list[int]]:
@@ -278,7 +277,7 @@ class Book:
             count = len(others)
             others.difference_update(self._bundle.members)
             if count - len(others) == len(self._bundle.members):
-                self._bundle.as_offered = None if others else handles.copy()
+                self._bundle.as_offered = None if others else handles
                 return others
             if count != len(others):
                 self._unbundle()

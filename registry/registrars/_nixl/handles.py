@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import repeat, starmap
 from typing import Any
 
 from memtype import Guard
@@ -76,11 +76,12 @@ class Member(Registration):
     __slots__ = ("_index", "bundle")
     _index: int
     bundle: Bundle
+    __init__ = object.__init__  # written in C, so a batch's handles are made with no Python call
 
     @classmethod
     def all_of(cls, bundle: Bundle, count: int) -> list[Registration]:
-        """A handle for each of the bundle's ranges. It skips `__init__`, which is slower."""
-        members: list[Any] = list(map(object.__new__, repeat(cls, count)))
+        """A handle for each of the bundle's ranges."""
+        members: list[Any] = list(starmap(cls, repeat((), count)))
         for index, member in enumerate(members):
             member.bundle, member._index = bundle, index
         return members

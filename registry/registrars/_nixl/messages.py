@@ -17,19 +17,18 @@ HEARD, UPDATE = b"mtH1", b"mtU1"  # the digit is the format's version
 FORMS = struct.Struct("<7q")  # what packed rows end with
 
 
-class Head(NamedTuple):
-    """A message without its last field."""
+Head = tuple[bytes, int]
+"""A message without its last field, and the CRC so far."""
 
-    data: bytes
-    crc: int
 
-    @classmethod
-    def of(cls, tag: bytes, fields: list[bytes]) -> "Head":
-        data = b"".join([tag, pack_numbers([len(fields), *map(len, fields)]), *fields])
-        return cls(data, zlib.crc32(data))
+def finish(head: Head, last: bytes) -> bytes:
+    data, crc = head
+    return b"".join((data, last, zlib.crc32(last, crc).to_bytes(4, "little")))
 
-    def finish(self, last: bytes | memoryview) -> bytes:
-        return b"".join((self.data, last, zlib.crc32(last, self.crc).to_bytes(4, "little")))
+
+def _head(tag: bytes, sizes: list[int], *parts: bytes) -> Head:
+    data = b"".join((tag, struct.pack(f"<Q{len(sizes)}Q", len(sizes), *sizes), *parts))
+    return data, zlib.crc32(data)
 
 
 class Rows(NamedTuple):
@@ -60,26 +59,18 @@ class Rows(NamedTuple):
         return agent.get_xfer_descs(table.view(numpy.uint64), self.mem_type) if len(table) else None
 
 
-NO_ROWS = Rows("DRAM", b"", b"")
-
-
-class Heard(NamedTuple):
+def encode_heard(owner: bytes, keys: Collection[int]) -> bytes:
     """A peer's report of which owner it knows, and which of that owner's keys it holds."""
+    return finish(_head(HEARD, [len(owner), 8 * len(keys)], owner, pack_numbers(keys)), b"")
 
-    owner: bytes
-    keys: Collection[int]
 
-    def encode(self) -> bytes:
-        return Head.of(HEARD, [self.owner, pack_numbers(self.keys)]).finish(b"")
-
-    @classmethod
-    def decode(cls, message: bytes) -> "Heard":
-        owner, keys = _unpack(HEARD, message, "NixlPeer.heard", 2)[:2]
-        return cls(bytes(owner), _unpack_numbers(keys))
+def decode_heard(message: bytes) -> tuple[bytes, list[int]]:
+    fields = _unpack(HEARD, message, "NixlPeer.heard", 2)
+    return fields[0].tobytes(), _unpack_numbers(fields[1])
 
 
 class Update(NamedTuple):
-    """An owner's answer to a `Heard`."""
+    """An owner's answer to a peer's report."""
 
     owner: bytes
     answers: bytes  # the owner that the peer knew when it asked
@@ -92,13 +83,6 @@ class Update(NamedTuple):
     new: dict[int, bytes]  # those that it lacked when it asked, and replacements for its own
     rows: Rows
 
-    def head(self) -> Head:
-        """All but `rows.packed`."""
-        names = [self.owner, self.answers, self.agent_name.encode(), self.connection]
-        numbers = map(pack_numbers, ([self.version], self.live, self.split, self.needed, self.new))
-        place = self.rows.mem_type.encode(), bytes(self.rows.devices)
-        return Head.of(UPDATE, [*names, *numbers, *self.new.values(), *place])
-
     @classmethod
     def decode(cls, message: bytes) -> "Update":
         fields = _unpack(UPDATE, message, "Nixl.update", 11)
@@ -109,6 +93,24 @@ class Update(NamedTuple):
         return cls(
             owner, answers, agent_name.decode(), connection, version, live, split, needed, new, rows
         )
+
+
+def update_head(
+    names: tuple[bytes, bytes, bytes, bytes],
+    version: int,
+    live: Collection[int],
+    split: Collection[int],
+    needed: Collection[int],
+    new: dict[int, bytes],
+    mem_type: str,
+    devices: bytes,
+) -> Head:
+    """The fields of an `Update` up to its packed rows. `names` are the first four."""
+    numbers = pack_numbers([version, *live, *split, *needed, *new])  # five fields in one call
+    number_sizes = 8, 8 * len(live), 8 * len(split), 8 * len(needed), 8 * len(new)
+    rest = *new.values(), mem_type.encode(), devices
+    sizes = [*map(len, names), *number_sizes, *map(len, rest)]
+    return _head(UPDATE, sizes, *names, numbers, *rest)
 
 
 def pack_numbers(numbers: Collection[int]) -> bytes:

@@ -3,7 +3,7 @@
 from typing import Any, Self
 
 from registry import RegistrationError
-from registry.registrars._nixl.messages import Heard, Update
+from registry.registrars._nixl.messages import Update, encode_heard
 
 ASK_AGAIN = "Ask the owner for a new update, and give it this peer's `heard`."
 
@@ -35,7 +35,7 @@ class NixlPeer:
     @property
     def heard(self) -> bytes:
         """What this peer holds, to be sent to the owner for its `Nixl.update`."""
-        return Heard(self._owner, self._keys).encode()
+        return encode_heard(self._owner, self._keys)
 
     def apply(self, update: bytes) -> Any:
         """Loads an update's new keys and drops the withdrawn ones.

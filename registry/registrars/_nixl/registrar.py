@@ -2,6 +2,7 @@
 
 import glob
 import os
+from collections.abc import Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,14 @@ from registry._traits import Together
 from registry.registrars._locking import locked, locked_or_postponed
 from registry.registrars._nixl.book import Book
 from registry.registrars._nixl.handles import Bundle, Registration
-from registry.registrars._nixl.messages import NO_ROWS, Head, Heard, Rows, Update, pack_numbers
+from registry.registrars._nixl.messages import (
+    Head,
+    Rows,
+    decode_heard,
+    finish,
+    pack_numbers,
+    update_head,
+)
 from registry.registrars._nixl.ranges import Entry
 from registry.registrars._shared import CPU_TYPES, located
 
@@ -76,7 +84,8 @@ class Nixl:
 
         None if no row is left.
         """
-        _, rows = locked(self._book.lock, self._survey, batch)
+        survey = locked(self._book.lock, self._survey, _handles(batch))
+        rows = Rows(survey.mem_type, survey.device or _devices(batch), batch._batch.packed())
         return rows.transfer_list(self._agent)
 
     def update(self, heard: bytes | None = None, batch: Leases | None = None) -> bytes:
@@ -86,12 +95,17 @@ class Nixl:
         update withdraws the keys that have ended since. With a `batch` that has remote access, it
         brings the batch's rows and the keys to them. Without one, the keys of all remote regions.
         """
+        book = self._book
+        if batch is None:
+            return finish(locked(book.lock, self._news, heard, book.keys.keys(), "DRAM", b""), b"")
+        handles = _handles(batch)
+        survey = self._recall(handles) if heard is None or type(heard) is bytes else None
         # A repeated question needs no lock: the book's counters grow before anything changes.
-        if type(batch) is Leases and (heard is None or type(heard) is bytes):
-            survey = self._recall(batch._batch.handles())
-            if survey and (news := survey.news) and news[:2] == (heard, self._book.version):
-                return news[2].finish(batch._batch.packed())
-        return locked(self._book.lock, self._answer, heard, batch)
+        if survey and (news := survey.news) and news[:2] == (heard, book.version):
+            head = news[2]
+        else:
+            head = locked(book.lock, self._news_for_batch, heard, batch, handles)
+        return finish(head, batch._batch.packed())
 
     def _memtype_together(self) -> Together | None:
         if {"register", "deregister"} & vars(self).keys():  # replaced, so they must see each call
@@ -127,66 +141,60 @@ class Nixl:
     def _deregister_together(self, handles: list[Registration]) -> None:
         locked_or_postponed(self._book.lock, self._book.close_many, handles)
 
-    def _survey(self, batch: Leases) -> tuple[_Survey, Rows]:
-        if not isinstance(batch, Leases):
-            raise TypeError(
-                f"batch must come from Registry.acquire_many, not be a {type(batch).__name__}"
-            )
-        handles = batch._batch.handles()
-        if not (survey := self._recall(handles)):
-            survey = self._new_survey(handles)
-            still_true = (old for old in self._surveys[:3] if old.closings == survey.closings)
-            self._surveys = survey, *still_true
-        return survey, Rows(
-            survey.mem_type, survey.device or _devices(batch), batch._batch.packed()
-        )
-
     def _recall(self, handles: list[Registration]) -> _Survey | None:
         for survey in self._surveys:
             if survey.closings == self._book.closings and survey.handles == handles:
                 return survey
         return None
 
-    def _new_survey(self, handles: list[Registration]) -> _Survey:
+    def _survey(self, handles: list[Registration]) -> _Survey:
+        book = self._book
+        if self._surveys and self._surveys[0].closings != book.closings:
+            self._surveys = ()
+        elif survey := self._recall(handles):
+            return survey
         try:
-            keys, places = self._book.keys_of(handles)
+            keys, places = book.keys_of(handles)
         except (KeyError, TypeError):
             raise ValueError(
                 "This batch has been released, or belongs to another registrar."
             ) from None
-        (mem_type, device), *others = places or [("DRAM", 0)]
-        if any(other != mem_type for other, _ in others):
+        first = places.pop() if places else book.host
+        if places and any(other.mem_type != first.mem_type for other in places):
             raise ValueError(
                 "A NIXL transfer list is all host memory or all GPU memory, and this batch has "
                 "both: acquire one batch for each."
             )
-        shared_device = None if others else pack_numbers([device])
-        return _Survey(self._book.closings, handles, mem_type, shared_device, keys)
+        device = None if places else first.device.to_bytes(8, "little")
+        survey = _Survey(book.closings, handles, first.mem_type, device, keys)
+        self._surveys = survey, *self._surveys[:3]
+        return survey
 
-    def _answer(self, heard: bytes | None, batch: Leases | None) -> bytes:
-        if batch is None:
-            return self._news(heard, set(self._book.keys), NO_ROWS).finish(b"")
-        survey, rows = self._survey(batch)
+    def _news_for_batch(
+        self, heard: bytes | None, batch: Leases, handles: list[Registration]
+    ) -> Head:
+        survey = self._survey(handles)
         if 0 in survey.keys:
             raise ValueError(
                 "This batch is not open to peers: acquire it with Access.REMOTE_READ or "
                 "Access.REMOTE_WRITE."
             )
-        head = self._news(heard, survey.keys, rows)
+        head = self._news(heard, survey.keys, survey.mem_type, survey.device or _devices(batch))
         if survey.device and (heard is None or type(heard) is bytes):  # else they could change
             survey.news = heard, self._book.version, head
-        return head.finish(rows.packed)
+        return head
 
-    def _news(self, heard: bytes | None, needed: set[int], rows: Rows) -> Head:
-        peer = Heard(b"", ()) if heard is None else Heard.decode(heard)
+    def _news(self, heard: bytes | None, needed: Set[int], mem_type: str, devices: bytes) -> Head:
+        known_owner, held = (b"", []) if heard is None else decode_heard(heard)
+        if known_owner != self._identity:
+            held = []
         book = self._book
         metadata = book.method("get_partial_agent_metadata")
         if not self._connection:
             nothing = self._agent.get_reg_descs([(0, 0, 0, "")], "DRAM")
             nothing.clear()
             self._connection = metadata(nothing, True)
-        held = peer.keys if peer.owner == self._identity else ()
-        lacking, split = needed.difference(held), []
+        lacking, split = set(needed).difference(held), []
         # A peer that holds the key to a bundle must keep what is left of it.
         for old, heirs in book.heirs().items():
             if old in held:
@@ -194,8 +202,16 @@ class Nixl:
             elif not lacking.issuperset(heirs):
                 split.append(old)
         new = {key: metadata(book.keys[key].descriptors) for key in lacking}
-        names = self._identity, peer.owner, self._agent.name, self._connection
-        return Update(*names, book.version, book.keys, split, needed, new, rows).head()
+        names = self._identity, known_owner, self._agent.name.encode(), self._connection
+        return update_head(names, book.version, book.keys, split, needed, new, mem_type, devices)
+
+
+def _handles(batch: Leases) -> list[Registration]:
+    if not isinstance(batch, Leases):
+        raise TypeError(
+            f"batch must come from Registry.acquire_many, not be a {type(batch).__name__}"
+        )
+    return batch._batch.handles()
 
 
 def _devices(batch: Leases) -> bytes:
