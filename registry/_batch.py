@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, overload
 
 from registry import _core
@@ -23,9 +22,17 @@ def rows_of(buffers: Any) -> object:
                 "For one buffer, use acquire."
             )
         return buffers
-    if isinstance(buffers, _MAPPINGS) and all(map(isinstance, buffers, itertools.repeat(str))):
+    if isinstance(buffers, _MAPPINGS) and _are_names(buffers):
         return list(buffers.values())
     return list(buffers)
+
+
+def _are_names(keys: Iterable[Any]) -> bool:
+    try:
+        "".join(keys)  # it takes only str, and is quicker than an isinstance for each
+    except TypeError:
+        return False
+    return True
 
 
 class Leases(Sequence[Lease[Handle]]):
