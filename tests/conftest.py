@@ -89,3 +89,17 @@ def userfaultfd():
         userfaultfd.load()
     except UnavailableError as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture
+def tries_userfaultfd():
+    """Skips where memtype does not try userfaultfd unless it is named: beside NVIDIA's HMM."""
+    from memtype.sources import userfaultfd
+
+    if objection := userfaultfd.automatic():
+        pytest.skip(objection)
+
+
+@pytest.fixture
+def fall_back(tries_userfaultfd, userfaultfd):
+    """Skips unless userfaultfd takes over by itself when the hooks cannot work."""

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from memtype.sources import libc, userfaultfd
+from memtype.sources import libc
 from tests.cli.command import flat, memtype
 from tests.helpers import run_python
 
@@ -48,8 +48,7 @@ def test_in_a_container_the_hooks_need_nothing_that_is_blocked():
     assert "again: a hit" in output and "host The libc source" in output
 
 
-@pytest.mark.skipif(bool(userfaultfd.automatic()), reason="userfaultfd is not tried here")
-def test_in_a_container_with_hooks_forbidden():
+def test_in_a_container_with_hooks_forbidden(tries_userfaultfd):
     output = flat(run_python(CONTAINER + DEMO, {"MEMTYPE_HOOKS": "0"}))
     assert "Not here: userfaultfd is refused" in output
     assert "registered with mlock" in output

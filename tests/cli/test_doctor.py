@@ -4,7 +4,6 @@ import memtype as package
 from memtype._settings import SETTINGS
 from memtype.cli import main
 from memtype.sources import libc
-from memtype.sources.userfaultfd import automatic as objection_to_userfaultfd
 from tests.cli.command import flat, memtype
 from tests.helpers import run_python
 
@@ -38,8 +37,7 @@ def test_it_names_the_mechanisms_at_work():
     assert "cuda The cuda_ioctl source: libcuda's" in output
 
 
-@pytest.mark.skipif(bool(objection_to_userfaultfd()), reason="userfaultfd is not tried here")
-def test_it_says_why_it_fell_back(userfaultfd):
+def test_it_says_why_it_fell_back(fall_back):
     pytest.importorskip("cuda.bindings")
     output = doctor(MEMTYPE_HOOKS="0")
     assert "host The userfaultfd source:" in output and "Not libc:" in output

@@ -196,7 +196,7 @@ def test_an_idle_region_holds_its_owner_until_we_are_the_last(userfaultfd, make,
     assert alive() is None
 
 
-def test_without_a_host_source_nothing_is_stale_and_keep_caches():
+def test_without_a_host_source_nothing_is_stale_and_keep_caches(tries_userfaultfd):
     output = run_python(
         """
         from tests.seccomp import refuse_userfaultfd

@@ -61,7 +61,7 @@ def test_a_driver_that_cannot_be_cached_is_named_and_a_stamp_ends_its_misses(mon
     assert run(StampedDriver()) == (1, [])
 
 
-def test_a_blocked_monitor_is_named_and_keep_ends_its_misses():
+def test_a_blocked_monitor_is_named_and_keep_ends_its_misses(tries_userfaultfd):
     code = """
         import json, mmap
         from tests import seccomp

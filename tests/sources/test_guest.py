@@ -26,7 +26,7 @@ UNSEEN_BY_USERFAULTFD = {"madvise_guard", "shmat_remap"}
 @pytest.fixture(params=SETTINGS)
 def source(request):
     if request.param != "libc":
-        request.getfixturevalue("userfaultfd")
+        request.getfixturevalue("userfaultfd" if request.param == "named" else "fall_back")
     return request.param
 
 
@@ -78,15 +78,15 @@ def test_detect_is_as_before_after_an_acquire(source):
         "the_programs_own_userfaultfd_is_left_alone",
     ],
 )
-def test_no_watch_outlives_its_use(userfaultfd, scenario):
+def test_no_watch_outlives_its_use(fall_back, scenario):
     play("fall-back", scenario)
 
 
-def test_the_wait_for_an_unmap_is_bounded_and_only_for_its_own_mapping(userfaultfd):
+def test_the_wait_for_an_unmap_is_bounded_and_only_for_its_own_mapping(fall_back):
     play("fall-back", "a_slow_unmap")
 
 
-def test_watching_stops_before_the_mappings_run_out(userfaultfd):
+def test_watching_stops_before_the_mappings_run_out(fall_back):
     if int(Path("/proc/sys/vm/max_map_count").read_text()) > 2**21:
         pytest.skip("vm.max_map_count is too high to reach")
     play("fall-back", "watching_stops_before_the_mappings_run_out")

@@ -82,7 +82,7 @@ def test_the_setting_forbids_it_even_by_name():
 
 
 @automatic
-def test_it_falls_back_where_new_code_is_forbidden(userfaultfd):
+def test_it_falls_back_where_new_code_is_forbidden(fall_back):
     code = """
         if libc.prctl(65, *map(ctypes.c_ulong, (1, 0, 0, 0))):  # PR_SET_MDWE
             raise SystemExit(print("lacking"))
@@ -95,7 +95,7 @@ def test_it_falls_back_where_new_code_is_forbidden(userfaultfd):
 
 
 @automatic
-def test_it_falls_back_under_address_sanitizer(userfaultfd):
+def test_it_falls_back_under_address_sanitizer(fall_back):
     runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
     if not os.path.exists(runtime):
         lacking("libasan is not installed")
@@ -170,7 +170,7 @@ def test_a_change_to_libc_ends_guards_and_the_hooks_are_tested_again():
 
 
 @automatic
-def test_it_falls_back_if_libc_stays_writable(userfaultfd):
+def test_it_falls_back_if_libc_stays_writable(fall_back):
     run("""
         import memtype.sources.libc
         memtype.sources.libc._PATIENCE_SECONDS = 0
@@ -183,7 +183,7 @@ def test_it_falls_back_if_libc_stays_writable(userfaultfd):
 
 
 @automatic
-def test_code_that_another_patcher_has_left_writable_stays_so(userfaultfd):
+def test_code_that_another_patcher_has_left_writable_stays_so(fall_back):
     run("""
         protect_libc(READ_WRITE)
         cache = Cache()

@@ -100,7 +100,7 @@ def test_each_change_ends_its_own_pages_only(cache, change):
     unmap(address, 5 * PAGE)
 
 
-def test_a_shrinking_brk():
+def test_a_shrinking_brk(fall_back):
     assert run_python(
         """
         import ctypes, memtype
@@ -267,7 +267,7 @@ def test_a_forked_child_starts_clean_and_watches_for_itself():
     ).split() == ["False", "1", "False", "None", "True"]
 
 
-def test_the_reader_starts_at_the_first_host_guard_and_is_shared():
+def test_the_reader_starts_at_the_first_host_guard_and_is_shared(fall_back):
     assert run_python(
         """
         import os, memtype

@@ -157,17 +157,27 @@ def test_a_host_answer_is_noted_for_its_address_only(session, cache):
     free()
 
 
+def reserve_where_host_memory_was(cache, nbytes):
+    """Reserves an address that the cache knows as host memory. To the driver it is only a hint."""
+    for _ in range(10):
+        with mmap.mmap(-1, 3 * nbytes) as room:
+            address = (rig.address_of(room) // nbytes + 1) * nbytes
+        map_host(address, CHUNK)
+        time.sleep(SETTLING)
+        settle(lambda at: cache.detect(at, 8), address)
+        assert checks(cache, lambda at: cache.detect(at, 8), address) == 0
+        unmap(address, CHUNK)
+        reserved = int(call("cuMemAddressReserve", nbytes, 0, address, 0))
+        if reserved == address:
+            return address
+        call("cuMemAddressFree", reserved, nbytes)
+    pytest.skip("the driver did not take the hint")
+
+
 def test_a_chunk_that_is_mapped_where_host_memory_was_is_seen(session, cache):
     """Neither cuMemAddressReserve nor cuMemMap makes an ioctl."""
     handle, nbytes = rig.create(), 16 * CHUNK
-    with mmap.mmap(-1, 3 * nbytes) as room:
-        address = (rig.address_of(room) // nbytes + 1) * nbytes
-    map_host(address, CHUNK)
-    time.sleep(SETTLING)
-    settle(lambda at: cache.detect(at, 8), address)
-    assert checks(cache, lambda at: cache.detect(at, 8), address) == 0
-    unmap(address, CHUNK)
-    assert int(call("cuMemAddressReserve", nbytes, 0, address, 0)) == address
+    address = reserve_where_host_memory_was(cache, nbytes)
     assert cache.detect(address, 8).type is not MemType.DEVICE
     call("cuMemMap", address, CHUNK, 0, handle, 0)
     assert cache.detect(address, 8).type is MemType.DEVICE
