@@ -36,18 +36,18 @@ typedef struct {
     PyObject_HEAD
     const struct {
         char other_fields[168];
-        uint64_t last_words[2]; /* torch 2.13 ends with the first, and 2.11 with the second */
-    } *implementation;          /* a c10::TensorImpl, whose last word is the key set */
+        uint64_t places[2]; /* of the key set: torch 2.13 and 2.14 use the first, 2.11 the second */
+    } *implementation;      /* a c10::TensorImpl */
 } tensor_object;
 
 static enum { UNTRIED, CONFIRMED, REFUTED } layout;
-static unsigned key_set_place; /* in last_words; chosen by the first tensor */
+static unsigned key_set_place; /* chosen by the first tensor */
 static uint64_t plain_key_sets[16];
 static unsigned plain_count;
 
 static uint64_t key_set_of(const PyObject *tensor)
 {
-    return ((const tensor_object *)tensor)->implementation->last_words[key_set_place];
+    return ((const tensor_object *)tensor)->implementation->places[key_set_place];
 }
 
 static PyObject *ask_torch(PyObject **function, const char *name, PyObject *tensor)
@@ -75,6 +75,8 @@ static bool remember_key_set(PyObject *tensor)
         return false;
     PyErr_Clear();
     bool readable = told && pointer == (uintptr_t)((const tensor_object *)tensor)->implementation;
+    /* The key set is the last field. So on a torch that has it in neither place, this one read
+     * may reach past the object. */
     if (readable && layout == UNTRIED && key_set != key_set_of(tensor))
         key_set_place = 1;
     if (!readable || key_set != key_set_of(tensor)) {
