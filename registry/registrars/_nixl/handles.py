@@ -76,12 +76,11 @@ class Member(Registration):
     __slots__ = ("_index", "bundle")
     _index: int
     bundle: Bundle
-    __init__ = object.__init__  # written in C, so a batch's handles are made with no Python call
 
     @classmethod
     def all_of(cls, bundle: Bundle, count: int) -> list[Registration]:
-        """A handle for each of the bundle's ranges."""
-        members: list[Any] = list(starmap(cls, repeat((), count)))
+        """A handle for each of the bundle's ranges. It skips `__init__`, which is slower."""
+        members: list[Any] = list(starmap(object.__new__, repeat((cls,), count)))
         for index, member in enumerate(members):
             member.bundle, member._index = bundle, index
         return members

@@ -60,7 +60,7 @@ class Rows(NamedTuple):
 
 
 def encode_heard(owner: bytes, keys: Collection[int]) -> bytes:
-    """A peer's report of which owner it knows, and which of that owner's keys it holds."""
+    """The message in which a peer says which owner it knows, and which of its keys it holds."""
     return finish(_head(HEARD, [len(owner), 8 * len(keys)], owner, pack_numbers(keys)), b"")
 
 
@@ -70,7 +70,7 @@ def decode_heard(message: bytes) -> tuple[bytes, list[int]]:
 
 
 class Update(NamedTuple):
-    """An owner's answer to a peer's report."""
+    """An owner's answer to a peer's `heard`."""
 
     owner: bytes
     answers: bytes  # the owner that the peer knew when it asked
@@ -96,7 +96,7 @@ class Update(NamedTuple):
 
 
 def update_head(
-    names: tuple[bytes, bytes, bytes, bytes],
+    parties: tuple[bytes, bytes, bytes, bytes],
     version: int,
     live: Collection[int],
     split: Collection[int],
@@ -105,12 +105,15 @@ def update_head(
     mem_type: str,
     devices: bytes,
 ) -> Head:
-    """The fields of an `Update` up to its packed rows. `names` are the first four."""
+    """An `Update` without its packed rows.
+
+    `parties` holds its `owner`, `answers`, `agent_name` and `connection`.
+    """
     numbers = pack_numbers([version, *live, *split, *needed, *new])  # five fields in one call
     number_sizes = 8, 8 * len(live), 8 * len(split), 8 * len(needed), 8 * len(new)
     rest = *new.values(), mem_type.encode(), devices
-    sizes = [*map(len, names), *number_sizes, *map(len, rest)]
-    return _head(UPDATE, sizes, *names, numbers, *rest)
+    sizes = [*map(len, parties), *number_sizes, *map(len, rest)]
+    return _head(UPDATE, sizes, *parties, numbers, *rest)
 
 
 def pack_numbers(numbers: Collection[int]) -> bytes:

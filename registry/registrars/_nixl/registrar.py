@@ -99,8 +99,9 @@ class Nixl:
         if batch is None:
             return finish(locked(book.lock, self._news, heard, book.keys.keys(), "DRAM", b""), b"")
         handles = _handles(batch)
-        survey = self._recall(handles) if heard is None or type(heard) is bytes else None
         # A repeated question needs no lock: the book's counters grow before anything changes.
+        # Answers are kept only for a `heard` that cannot change.
+        survey = self._recall(handles) if heard is None or type(heard) is bytes else None
         if survey and (news := survey.news) and news[:2] == (heard, book.version):
             head = news[2]
         else:
@@ -150,7 +151,7 @@ class Nixl:
     def _survey(self, handles: list[Registration]) -> _Survey:
         book = self._book
         if self._surveys and self._surveys[0].closings != book.closings:
-            self._surveys = ()
+            self._surveys = ()  # the newest is out of date, so all are
         elif survey := self._recall(handles):
             return survey
         try:
@@ -202,8 +203,8 @@ class Nixl:
             elif not lacking.issuperset(heirs):
                 split.append(old)
         new = {key: metadata(book.keys[key].descriptors) for key in lacking}
-        names = self._identity, known_owner, self._agent.name.encode(), self._connection
-        return update_head(names, book.version, book.keys, split, needed, new, mem_type, devices)
+        parties = self._identity, known_owner, self._agent.name.encode(), self._connection
+        return update_head(parties, book.version, book.keys, split, needed, new, mem_type, devices)
 
 
 def _handles(batch: Leases) -> list[Registration]:
