@@ -24,7 +24,7 @@ static int register_region(void *context, memtype_region *region, const memtype_
         return refusal ? (int)refusal : ENOMEM;
     faults += context != &made || !region->access || info->type == MEMTYPE_UNKNOWN;
     uint64_t handle = region->handle_value = atomic_fetch_add(&handles, 1) % (SLOTS - 1) + 1;
-    serials[handle] = 1 + (region->address >> 60 ? 0 : *(uint32_t *)region->address);
+    serials[handle] = 1ull + (region->address >> 60 ? 0 : *(uint32_t *)region->address);
     region->keys.lkey = (uint32_t)handle + 100;
     region->keys.rkey = (uint32_t)handle + 200;
     made++;
