@@ -27,7 +27,7 @@ def finish(head: Head, last: bytes) -> bytes:
 
 
 def _head(tag: bytes, sizes: list[int], *parts: bytes) -> Head:
-    data = b"".join((tag, struct.pack(f"<Q{len(sizes)}Q", len(sizes), *sizes), *parts))
+    data = b"".join((tag, pack_numbers([len(sizes), *sizes]), *parts))
     return data, zlib.crc32(data)
 
 

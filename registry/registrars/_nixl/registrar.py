@@ -166,7 +166,7 @@ class Nixl:
                 "A NIXL transfer list is all host memory or all GPU memory, and this batch has "
                 "both: acquire one batch for each."
             )
-        device = None if places else first.device.to_bytes(8, "little")
+        device = None if places else pack_numbers([first.device])
         survey = _Survey(book.closings, handles, first.mem_type, device, keys)
         self._surveys = survey, *self._surveys[:3]
         return survey
