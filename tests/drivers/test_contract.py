@@ -1,6 +1,5 @@
 """What every GPU driver must do, for every kind of memory that its rig can make."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +8,7 @@ from memtype import Cache, MemType, Origin
 from memtype._vendors import VENDORS
 from tests.drivers import rigs
 from tests.drivers.walk import host_buffer, walk
+from tests.standins.cuda import has_real_gpu
 
 RIGS = rigs.discover()
 every_rig = pytest.mark.parametrize("rig", RIGS, ids=lambda rig: rig.BACKEND)
@@ -139,7 +139,7 @@ def test_pinning_a_part_of_a_known_host_buffer(session, cache):
 @pytest.mark.slow
 @pytest.mark.parametrize("threads", [1, 8])
 def test_random_steps_agree_with_the_driver(rig, cache, threads):
-    real = rig.BACKEND == "cuda" and os.path.exists("/dev/nvidiactl")
+    real = rig.BACKEND == "cuda" and has_real_gpu()
     counts = walk(cache, rig, 100_000 if real else 10_000, threads)
     stats = cache.stats()
     print(counts, stats)

@@ -4,9 +4,11 @@ import os
 
 import pytest
 
+from tests.standins.cuda import has_real_gpu
+
 # Keeps UCX off every real network.
 LOOPBACK = {"UCX_TLS": "self,sm,tcp", "UCX_NET_DEVICES": "lo", "UCX_MODULES": "cma"}
-if os.path.exists("/dev/nvidiactl"):  # beside a GPU, NIXL refuses to start without a CUDA transport
+if has_real_gpu():  # beside a GPU, NIXL refuses to start without a CUDA transport
     LOOPBACK |= {"UCX_TLS": "self,sm,tcp,cuda_copy,cuda_ipc", "UCX_MODULES": "cma,cuda"}
 
 

@@ -47,10 +47,14 @@ def library():
     return ctypes.CDLL(str(path()))
 
 
+def has_real_gpu():
+    return any(map(os.path.exists, ["/dev/nvidiactl", "/dev/dxg"]))
+
+
 @functools.cache
 def install():
     """Unless there is a real GPU, makes this process and its children use the stand-in."""
-    if any(map(os.path.exists, ["/dev/nvidiactl", "/dev/dxg"])):
+    if has_real_gpu():
         return False
     library()  # from now on, dlopen finds it by its soname
     folder, search = str(path().parent), os.environ.get("LD_LIBRARY_PATH", "")

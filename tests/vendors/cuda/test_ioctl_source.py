@@ -158,7 +158,10 @@ def test_a_host_answer_is_noted_for_its_address_only(session, cache):
 
 
 def reserve_where_host_memory_was(cache, nbytes):
-    """Reserves an address that the cache knows as host memory. To the driver it is only a hint."""
+    """Reserves an address that the cache last saw as host memory.
+
+    The driver may reserve another address than the one asked for, so this tries several.
+    """
     for _ in range(10):
         with mmap.mmap(-1, 3 * nbytes) as room:
             address = (rig.address_of(room) // nbytes + 1) * nbytes
@@ -171,7 +174,7 @@ def reserve_where_host_memory_was(cache, nbytes):
         if reserved == address:
             return address
         call("cuMemAddressFree", reserved, nbytes)
-    pytest.skip("the driver did not take the hint")
+    pytest.fail("the driver never reserved the address that was asked for")
 
 
 def test_a_chunk_that_is_mapped_where_host_memory_was_is_seen(session, cache):
@@ -381,7 +384,7 @@ assert os.waitpid(child, 0)[1] == 0 and checks() == 0
     "kinds", [None, ["plain", "pinned", "pool", "vmm"]], ids=["every_kind", "common_kinds"]
 )
 def test_random_steps_give_no_wrong_answer_and_no_stale_lease(cache, registry, kinds, threads):
-    steps = 50_000 if os.path.exists("/dev/nvidiactl") else 8000
+    steps = 50_000 if standin.has_real_gpu() else 8000
     counts = walk(cache, rig, steps, threads, kinds, registry)
     stats, leases = cache.stats(), registry.stats()
     print(dict(counts), f"{stats.hits=} {stats.checks=} {stats.stale=} {leases.hits=}")
