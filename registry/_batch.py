@@ -29,7 +29,7 @@ def rows_of(buffers: Any) -> object:
 
 def _are_names(keys: Iterable[Any]) -> bool:
     try:
-        "".join(keys)  # it takes only str, and is quicker than an isinstance for each
+        "".join(keys)  # raises unless every key is a str; quicker than testing each
     except TypeError:
         return False
     return True

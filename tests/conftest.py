@@ -93,7 +93,7 @@ def userfaultfd():
 
 @pytest.fixture
 def tries_userfaultfd():
-    """Skips where memtype does not try userfaultfd unless it is named: beside NVIDIA's HMM."""
+    """Skips if NVIDIA's driver has HMM on. There memtype uses userfaultfd only on request."""
     from memtype.sources import userfaultfd
 
     if objection := userfaultfd.automatic():

@@ -36,12 +36,13 @@ typedef struct {
     PyObject_HEAD
     const struct {
         char other_fields[168];
-        uint64_t places[2]; /* of the key set: torch 2.13 and 2.14 use the first, 2.11 the second */
-    } *implementation;      /* a c10::TensorImpl */
+        /* The key set is places[0] in torch 2.13 and 2.14, and places[1] in torch 2.11. */
+        uint64_t places[2];
+    } *implementation; /* a c10::TensorImpl */
 } tensor_object;
 
 static enum { UNTRIED, CONFIRMED, REFUTED } layout;
-static unsigned key_set_place; /* chosen by the first tensor */
+static unsigned key_set_place; /* the index in places; the first tensor decides it */
 static uint64_t plain_key_sets[16];
 static unsigned plain_count;
 
@@ -75,8 +76,8 @@ static bool remember_key_set(PyObject *tensor)
         return false;
     PyErr_Clear();
     bool readable = told && pointer == (uintptr_t)((const tensor_object *)tensor)->implementation;
-    /* The key set is the last field. So on a torch that has it in neither place, this one read
-     * may reach past the object. */
+    /* Try places[1] if places[0] does not match. If a torch has its key set in neither, places[1]
+     * may lie just past the object: it is read once, and then the layout is given up. */
     if (readable && layout == UNTRIED && key_set != key_set_of(tensor))
         key_set_place = 1;
     if (!readable || key_set != key_set_of(tensor)) {

@@ -267,7 +267,10 @@ class Book:
 
     def _take_bundle_or_unbundle(self, handles: list[Registration]) -> set[Registration] | None:
         """The other handles, if these include all of the bundle. Otherwise None, and the
-        bundle is unbundled if they include some of it. The list is kept: do not change it."""
+        bundle is unbundled if they include some of it.
+
+        The bundle may keep `handles`, so the caller must not change that list afterwards.
+        """
         if self._bundle and not self._bundle.is_whole:
             self._unbundle()
         if self._bundle:

@@ -27,6 +27,7 @@ def finish(head: Head, last: bytes) -> bytes:
 
 
 def _head(tag: bytes, sizes: list[int], *parts: bytes) -> Head:
+    """`sizes` has a number for each field. One of the `parts` may hold several fields."""
     data = b"".join((tag, pack_numbers([len(sizes), *sizes]), *parts))
     return data, zlib.crc32(data)
 
@@ -60,7 +61,7 @@ class Rows(NamedTuple):
 
 
 def encode_heard(owner: bytes, keys: Collection[int]) -> bytes:
-    """The message in which a peer says which owner it knows, and which of its keys it holds."""
+    """The message in which a peer says which owner it knows, and which keys it holds."""
     return finish(_head(HEARD, [len(owner), 8 * len(keys)], owner, pack_numbers(keys)), b"")
 
 

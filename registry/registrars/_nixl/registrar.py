@@ -100,7 +100,7 @@ class Nixl:
             return finish(locked(book.lock, self._news, heard, book.keys.keys(), "DRAM", b""), b"")
         handles = _handles(batch)
         # A repeated question needs no lock: the book's counters grow before anything changes.
-        # Answers are kept only for a `heard` that cannot change.
+        # A mutable `heard`, such as a bytearray, is always answered afresh.
         survey = self._recall(handles) if heard is None or type(heard) is bytes else None
         if survey and (news := survey.news) and news[:2] == (heard, book.version):
             head = news[2]
@@ -151,7 +151,7 @@ class Nixl:
     def _survey(self, handles: list[Registration]) -> _Survey:
         book = self._book
         if self._surveys and self._surveys[0].closings != book.closings:
-            self._surveys = ()  # the newest is out of date, so all are
+            self._surveys = ()  # a handle was closed after the newest was made
         elif survey := self._recall(handles):
             return survey
         try:
