@@ -1,5 +1,7 @@
 #include "driver_miss.h"
 
+#include "checks.h"
+
 #define MOST_PROBES 16
 
 static bool describe(mt_cache *cache, unsigned driver, uint64_t address, mt_allocation *out)
@@ -28,12 +30,20 @@ static _Atomic uint64_t *slot_for(mt_cache *cache, unsigned driver, uint32_t sig
     return NULL;
 }
 
+/* A VMM chunk's free is counted only if the chunk has access, which no signature shows. So chunks
+ * without access are left to Python. */
+static bool is_typical(mt_cache *cache, uint64_t address, uint64_t value)
+{
+    return mt_free_would_count(cache, address, MT_KIND(value));
+}
+
 void mt_learn_signature(mt_cache *cache, const mt_fill *fill)
 {
     unsigned driver = MT_DRIVER(fill->value);
     mt_allocation found;
     if (!describe(cache, driver, fill->address, &found) || found.id != fill->id ||
-        found.base != fill->first || found.size - 1 != fill->last - fill->first)
+        found.base != fill->first || found.size - 1 != fill->last - fill->first ||
+        !is_typical(cache, fill->address, fill->value))
         return;
     uint64_t held;
     _Atomic uint64_t *slot = slot_for(cache, driver, found.signature, &held);
@@ -48,7 +58,8 @@ bool mt_describe_allocation(mt_cache *cache, unsigned driver, mt_fill *fill)
     uint64_t held;
     if (!(mt_load(cache->signatures.drivers) >> driver & 1) ||
         !describe(cache, driver, fill->address, &found) ||
-        !slot_for(cache, driver, found.signature, &held) || !held)
+        !slot_for(cache, driver, found.signature, &held) || !held ||
+        !is_typical(cache, fill->address, held))
         return false;
     mt_count(&cache->counters, MT_QUERIES);
     fill->first = found.base;

@@ -40,12 +40,18 @@ static int get_attributes(void *function, uint64_t address, attributes *out)
 }
 
 /* The signature has the device, the types of memory and of handle, whether each other attribute is
- * set, and the highest bit of the size. It says nothing of the mapping. */
+ * set, and the highest bit of the size. */
 static bool describe(void *function, uint64_t address, mt_allocation *out)
 {
     attributes it;
-    if (get_attributes(function, address, &it) || !it.buffer || !it.size ||
-        (unsigned)it.device > 255 || (unsigned)it.memory_type > 7 || it.handle_types > 255)
+    if (get_attributes(function, address, &it) || !it.buffer || (unsigned)it.device > 255 ||
+        (unsigned)it.memory_type > 7 || it.handle_types > 255)
+        return false;
+    if (it.handle_types && !it.context && !it.pool && !it.managed) { /* a VMM chunk */
+        it.start = it.mapping_base;
+        it.size = it.mapping_size;
+    }
+    if (!it.size)
         return false;
     unsigned set = (it.managed ? 1 : 0) | (it.context ? 2 : 0) | (it.pool ? 4 : 0) |
                    (it.host ? 8 : 0) | (it.legacy_ipc ? 16 : 0) | (it.rdma ? 32 : 0);

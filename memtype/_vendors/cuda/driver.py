@@ -67,10 +67,10 @@ class _Cuda:
 
     def _follows_from_signature(self, info: MemInfo, address: int) -> bool:
         """False where `_origin` looks further than the signature that _stamp.c makes."""
-        if info.type is MemType.PINNED or info.origin is Origin.VMM:
+        if info.type is MemType.PINNED:
             return False
         pointer = pointers.describe(address)
-        return bool(pointer.context or pointer.mempool_handle)
+        return bool(pointer.context or pointer.mempool_handle or pointer.allowed_handle_types)
 
     def _origin(self, address: int, pointer: Pointer) -> Origin | None:
         if pointer.mempool_handle:

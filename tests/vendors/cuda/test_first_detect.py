@@ -49,6 +49,24 @@ def test_python_is_asked_only_about_the_first_of_a_kind(session, cache, queries,
     assert stats.by_type == {info.type.name: {"hits": 0, "misses": 20}}
 
 
+def test_python_is_asked_only_about_the_first_chunk_and_those_without_access(cache, queries):
+    start = int(api.call("cuMemAddressReserve", 8 * CHUNK, 0, 0, 0))
+    chunks = range(start, start + 8 * CHUNK, CHUNK)
+    closed = chunks[0], chunks[5]
+    for at in chunks:
+        api.call("cuMemMap", at, CHUNK, 0, handle := rig.create(shareable=True), 0)
+        api.call("cuMemRelease", handle)
+        if at not in closed:
+            rig.grant(at, rig.ON_DEVICE)
+    answers = [cache.detect(at + 100, 8) for at in chunks]
+    assert queries == [chunks[n] + 100 for n in (0, 1, 5)]
+    assert answers == [cuda.load().query(at) for at in chunks]
+    for at in chunks:
+        api.call("cuMemUnmap", at, CHUNK)
+        assert cache.detect(at + 100, 8).type.name == "UNKNOWN"
+    api.call("cuMemAddressFree", start, 8 * CHUNK)
+
+
 def test_each_kind_gets_pythons_answer_after_all_others_have_been_seen(session, cache):
     driver = cuda.load()
     for kind in [*rig.KINDS] * 2:
