@@ -132,6 +132,17 @@ def test_sleep_gives_the_memory_back_and_refresh_mends_only_what_went(make, regi
     assert len(registrar.log) == 4
 
 
+def test_a_refresh_checks_each_chunk_once_in_any_order_of_the_rows(reg, cache, driver):
+    chunks = [driver.allocate(GPU + n * MiB, MiB, origin=Origin.VMM) for n in (0, 1, 2, 8, 9, 10)]
+    rows = [(chunks[n], MiB) for n in (0, 3, 1, 4, 2, 5)]
+    with reg.publish_many(rows, wait=False, **READ) as weights:
+        before = cache.stats().checks
+        assert len(weights.regions) == 2 and not weights.refresh(wait=False)
+        assert cache.stats().checks - before == len(chunks)
+        driver.free(chunks[5])
+        assert not weights.valid
+
+
 def test_a_reload_lets_the_old_buffers_go_after_their_keys(reg, registrar):
     model = {"kept": np.zeros(MiB), "old": np.zeros(MiB)}
     old, seen = weakref.ref(model["old"]), []

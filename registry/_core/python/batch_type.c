@@ -149,13 +149,21 @@ static PyObject *batch_run_starts(Batch *self, PyObject *Py_UNUSED(unused))
 
 /* Validity. Each step can run Python, so another thread may release the batch between any two. */
 
-static bool is_group_valid(Batch *self, Group *group)
+#define REMEMBERED 64
+
+/* `whole` remembers regions that were valid from end to end. A model's rows go back and forth
+ * between a few regions, and a test asks the driver about each of a region's chunks. */
+static bool is_group_valid(Batch *self, Group *group, rg_region *whole[REMEMBERED])
 {
     rg_region *region = group->region;
-    if (group->held && self->role == RG_OBSERVES && !RG_GET(region->published))
-        return false;
-    if (!group->held || rg_valid(region, region->first, region->last - region->first + 1))
+    if (!group->held || whole[region->slot % REMEMBERED] == region)
         return true;
+    if (self->role == RG_OBSERVES && !RG_GET(region->published))
+        return false;
+    if (rg_valid(region, region->first, region->last - region->first + 1)) {
+        whole[region->slot % REMEMBERED] = region;
+        return true;
+    }
     for (size_t i = start_of(self, group); group->held && i < group->end; i++)
         if (!lease_of(self, i) && !rg_valid(region, self->rows[i].address, self->rows[i].nbytes))
             return false;
@@ -177,8 +185,9 @@ static PyObject *batch_valid(Batch *self, PyObject *Py_UNUSED(unused))
     int valid = !self->released && !self->moved && !rg_is_inherited(self->base->registry);
     for (size_t i = 0; valid > 0 && i < (self->wanted ? self->count : 1); i++)
         self->moved |= !(valid = is_in_place(&rg_wanted_for(self, i)->buffer));
+    rg_region *whole[REMEMBERED] = {0};
     EACH_GROUP(group, self)
-        valid = valid > 0 ? is_group_valid(self, group) : valid;
+        valid = valid > 0 ? is_group_valid(self, group, whole) : valid;
     for (size_t i = 0; valid > 0 && self->leases && i < self->count; i++)
         valid = lease_of(self, i) ? rg_lease_is_valid(lease_of(self, i)) : 1;
     return valid < 0 ? NULL : PyBool_FromLong(valid && !self->released);
