@@ -170,7 +170,8 @@ const char *mt_file_open(const mt_mapping *mapping, mt_opened_file *out)
     out->fd = fd;
     out->on_disk = system.f_type != TMPFS_MAGIC;
     /* ext4's magic number is also reported by the ext2 driver, and for file systems with small
-     * inodes. Those lack fine-grained times, and can be recognised by having no birth time. */
+     * inodes. Both lack fine-grained times. They also lack a birth time, which is how they are told
+     * apart here. */
     out->fine_grained = (!out->on_disk || found.stx_mask & STATX_BTIME) && ctimes() == FINE_GRAINED;
     return NULL;
 }

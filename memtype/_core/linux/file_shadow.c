@@ -23,7 +23,8 @@ static uint64_t bytes(uint64_t pages) { return pages * getpagesize(); }
 
 /* ---- The mapping ---- */
 
-/* Whether any process has a lock on a file with this inode number, or that cannot be told. */
+/* Whether any process has a lock on a file with this inode number. True if /proc/locks cannot be
+ * read. */
 static bool is_locked(uint64_t inode)
 {
     char line[256], wanted[32];
@@ -105,8 +106,8 @@ static bool touch_pages(char *start, uint64_t count)
     return process_vm_readv(getpid(), &to, 1, from, count, 0) == (ssize_t)count;
 }
 
-/* A fault also maps the neighbouring pages, which would hide the loss of one of them. That stops at
- * a change of protection, so only the wanted pages are made readable. */
+/* On a fault the kernel also maps neighbouring pages, which would hide the loss of one of those. It
+ * does so only within one protection, so only the wanted pages are made readable. */
 bool mt_shadow_fill(const mt_shadow *shadow, uint64_t first, uint64_t count)
 {
     char *start = shadow->start + bytes(first);
@@ -121,7 +122,8 @@ bool mt_shadow_fill(const mt_shadow *shadow, uint64_t first, uint64_t count)
 
 #define PRESENT_OR_MIGRATING (3ull << 62)
 
-/* It stays open, so that a process that has since run out of descriptors can still check. */
+/* /proc/self/pagemap stays open, so that a process that has since run out of descriptors can still
+ * check. */
 static struct {
     pthread_mutex_t lock;
     int fd;

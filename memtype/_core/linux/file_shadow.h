@@ -30,7 +30,7 @@ bool mt_shadow_read(const mt_shadow *shadow, uint64_t first, uint64_t count, boo
 /* Says for each page whether the file has it in memory. When in doubt, it says yes. */
 void mt_shadow_resident(const mt_shadow *shadow, uint64_t first, uint64_t count, bool *resident);
 
-/* Gives these pages entries, and no others. This allocates the pages that are holes. */
+/* Maps exactly these pages into the shadow. Any that are holes in the file get allocated. */
 bool mt_shadow_fill(const mt_shadow *shadow, uint64_t first, uint64_t count);
 
 #endif

@@ -44,7 +44,7 @@ typedef struct {
 
     pthread_mutex_t lock; /* protects the fields below */
     mt_shadow shadow;
-    mt_intervals marks; /* those that still listen, by page number */
+    mt_intervals marks; /* the marks that have not ended, by page number */
     int64_t checking;   /* the ctime at which the pages before `next_page` were checked */
     uint64_t next_page;
 } mapped_file;
@@ -94,11 +94,11 @@ static bool is_unchanged(const mapped_file *file)
     return stat_file(file, &now) && nanoseconds(now.st_ctim) == file->checked;
 }
 
-/* The file's ctime, if any later loss of pages will change it. Otherwise NO_CTIME.
+/* The file's ctime, or NO_CTIME if it is so recent that a loss of pages might not change it.
  *
- * tmpfs sets the ctime after it has dropped the pages, but a coarse one repeats within a tick. A
- * file system on disk sets it first, so the call is given a second to finish. That also outlasts a
- * ctime that counts whole seconds. */
+ * tmpfs sets the ctime after it drops pages, but a coarse ctime stays the same for a whole clock
+ * tick. A file system on disk sets it before dropping them, so there the ctime must be a second
+ * old. That also covers ctimes that count whole seconds. */
 static int64_t settled_ctime(const mapped_file *file)
 {
     /* Read the clock first, so that a change after the stat is never older. */
@@ -112,7 +112,8 @@ static int64_t settled_ctime(const mapped_file *file)
     return settled ? ctime : NO_CTIME;
 }
 
-/* Whether the file's system hands out huge pages, or any file in memory has one at present. */
+/* Whether the file may have huge pages: its file system hands them out, or some tmpfs file has them
+ * now. */
 static bool may_have_huge_pages(const mapped_file *file)
 {
     struct stat status;
@@ -231,8 +232,9 @@ static void leave_file(mapped_file *file)
 
 /* ---- Looking for lost pages ---- */
 
-/* What is known of pages that may have been lost. Splitting a huge page empties the entries of all
- * its parts. So where there are huge pages, only one that has left memory was surely taken out. */
+/* Why a page has no entry in the shadow. Splitting a huge page also clears the entries of its
+ * parts. So where there are huge pages, a page counts as TAKEN_OUT only if it is no longer in
+ * memory. */
 typedef enum { UNREADABLE, MAYBE_SPLIT, TAKEN_OUT } finding;
 
 /* Whether a finding proves that a page of the mark is gone. A private mapping keeps its copy of a
@@ -264,8 +266,8 @@ static void report_loss(mapped_file *file, uint64_t first, uint64_t last, findin
     }
 }
 
-/* Moves *at to the next page that is not present, and gives the length of that run. 0 at the end.
- */
+/* Moves *at to the next run of pages that are not present, and returns the run's length, or 0 if
+ * there is none. */
 static uint64_t next_gap(const bool *present, uint64_t count, uint64_t *at)
 {
     while (*at < count && present[*at])
@@ -276,8 +278,9 @@ static uint64_t next_gap(const bool *present, uint64_t count, uint64_t *at)
     return end - *at;
 }
 
-/* The file's lock is held. Reports pages that have no entry. Those that are not in memory come
- * first, because most marks stop listening after one report. */
+/* The file's lock is held. Reports pages that have no entry in the shadow. Those that are no longer
+ * in memory are certainly lost, and are reported first because most marks stop listening after one
+ * report. */
 static void report_gap(mapped_file *file, uint64_t first, uint64_t count, const bool *resident)
 {
     if (!mt_intervals_next(&file->marks, NULL, first + count - 1, first))
@@ -316,9 +319,9 @@ static bool check_next(mapped_file *file, uint64_t *page)
     return mark;
 }
 
-/* Checks one more window of pages against this ctime, and returns whether any are left. Once none
- * is, a test needs only its fstat. Working in steps means that no hit pays for all of a large file,
- * or waits long for its lock. */
+/* Checks one more window of pages against this ctime, and returns whether any are left. Once all
+ * are checked, a hit needs only its fstat. Working in steps means that no hit pays for all of a
+ * large file, or waits long for its lock. */
 static bool advance(mapped_file *file, int64_t ctime, bool first_step)
 {
     pthread_mutex_lock(&file->lock);
@@ -342,8 +345,8 @@ void mt_file_mark_test(mt_file_mark *mark, uint64_t first, uint64_t last)
     uint64_t size = getpagesize(), start = mark->origin + mark->pages.first * size;
     uint64_t page = (higher(first, start) - mark->origin) / size;
     last = lower(mark->pages.last, (higher(last, start) - mark->origin) / size);
-    /* Take two steps for each window tested, so that a small file is fully checked at its first
-     * test. */
+    /* For each window that the caller needs, also check two more of the whole file. A small file is
+     * then fully checked by its first test. */
     for (bool lost = false, more = ctime != NO_CTIME, begun = false; !lost && page <= last;) {
         pthread_mutex_lock(&file->lock);
         if (!(lost = mark->lost))
@@ -384,8 +387,8 @@ void mt_files_sweep(void)
 /* ---- Marks ---- */
 
 /* Faults pages in through the program's own mapping, so that its madvise settings decide the page
- * size. It refuses a range that does not fit in memory. Such a range can be valid, for a registrar
- * that pins nothing. */
+ * size. A range that does not fit in memory is not watched. A registrar that pins nothing may still
+ * accept it. */
 static const char *bring_in(const mapped_file *file, uint64_t first, uint64_t last)
 {
     struct stat status;
@@ -398,9 +401,10 @@ static const char *bring_in(const mapped_file *file, uint64_t first, uint64_t la
     return NULL;
 }
 
-/* The file's lock is held. Maps a window of pages into the shadow. That would hide an earlier loss
- * from the marks already on those pages, so they are told of it first. For an unchanged file on
- * disk, an empty entry only means that the kernel reclaimed the page, which is no loss. */
+/* The file's lock is held. Maps a window of pages into the shadow. That refills the entries of
+ * pages that were lost, so the marks already on those pages are told of the loss now. For an
+ * unchanged file on disk, an empty entry only means that the kernel reclaimed the page, which is no
+ * loss. */
 static const char *fill_window(mapped_file *file, uint64_t first, uint64_t count)
 {
     bool present[MT_SHADOW_WINDOW], resident[MT_SHADOW_WINDOW];
@@ -484,8 +488,8 @@ void mt_file_mark_drop(mt_file_mark *mark)
     leave_file(file);
 }
 
-/* A child's marks end at their first test. It closes the files, or it would keep their storage
- * alive. */
+/* In a forked child, each mark ends at its first test. The child closes the files, so that it does
+ * not keep their storage alive. */
 static void in_child(void)
 {
     pthread_mutex_init(&slots_lock, NULL);

@@ -13,10 +13,10 @@
 /* A watch on some pages of a file. */
 typedef struct mt_file_mark mt_file_mark;
 
-/* Told the addresses [first, last] of lost pages, by whichever thread finds the loss, and never
- * after the mark has been dropped. It must not call anything here. `certain` is false if the pages
- * may have stayed: the kernel also empties the shadow when it reclaims a page of a file on disk, or
- * swaps. It returns true to be told again, of these pages or others. */
+/* A callback for the lost pages at [first, last]. It runs on whichever thread finds the loss, and
+ * never after the mark has been dropped. It must not call anything here. `certain` is false if the
+ * pages may have stayed: the kernel also empties the shadow when it reclaims a page of a file on
+ * disk, or swaps. If it returns false, it is not called again. */
 typedef bool (*mt_file_listener)(void *context, uint64_t first, uint64_t last, bool certain);
 
 /* Watches the addresses [first, last] of a mapping, and faults their pages in. Call it before the
@@ -25,11 +25,12 @@ typedef bool (*mt_file_listener)(void *context, uint64_t first, uint64_t last, b
 const char *mt_file_mark_take(const mt_mapping *mapping, uint64_t first, uint64_t last, bool writes,
                               mt_file_listener listener, void *context, mt_file_mark **out);
 
-/* When this returns, the listener has been called if the mark has lost a page among the addresses
- * [first, last]. It costs one fstat while the file does not change. */
+/* Looks for lost pages among the addresses [first, last], and calls the listener if there are any.
+ * It costs one fstat while the file does not change. */
 void mt_file_mark_test(mt_file_mark *mark, uint64_t first, uint64_t last);
 
-/* The last mark on a file closes it, so as not to keep its storage alive. NULL is ignored. */
+/* Ends a mark. Dropping a file's last mark closes the file, so that its storage can be freed. NULL
+ * is ignored. */
 void mt_file_mark_drop(mt_file_mark *mark);
 
 /* Tests every mark, with one fstat for each file that has not changed. */

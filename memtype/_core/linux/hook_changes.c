@@ -52,10 +52,10 @@ MT_IN_HOOK static void add(mt_effect *effect, uint64_t address, uint64_t length)
     effect->ranges[effect->count++] = range;
 }
 
-/* Advice that leaves a pinned page where it is. Whatever is not known to do so counts as a free. */
+/* Whether this madvise advice leaves a pinned page in place. Unknown advice counts as a free. */
 MT_IN_HOOK static bool is_harmless(int advice)
 {
-    /* The second run is DONTFORK, DOFORK, (UN)MERGEABLE, (NO)HUGEPAGE, DONTDUMP, DODUMP,
+    /* The second range covers DONTFORK, DOFORK, (UN)MERGEABLE, (NO)HUGEPAGE, DONTDUMP, DODUMP,
      * WIPEONFORK, KEEPONFORK, COLD, PAGEOUT and the two POPULATEs. */
     return (advice >= MADV_NORMAL && advice <= MADV_WILLNEED) ||
            (advice >= MADV_DONTFORK && advice <= ADVICE_POPULATE_WRITE) ||
@@ -79,8 +79,8 @@ MT_IN_HOOK MT_APART bool mt_advice_may_free(int advice, mt_range range, unsigned
             return false;
         mt_marks_clear(1u << MT_MARK_SHARED, range);
     }
-    /* Other advice fails when it comes to a locked page. So does this msync, which changes nothing.
-     */
+    /* Other advice fails on locked pages, which then stay. This msync detects locked pages, and
+     * changes nothing. */
     if (advice != ADVICE_DONTNEED_LOCKED &&
         mt_raw_call(SYS_msync, range.start, range.end - range.start, MS_INVALIDATE, 0, 0, 0) ==
             -EBUSY)
@@ -95,7 +95,7 @@ MT_IN_HOOK static uint64_t largest_page_at(uint64_t address)
     return address % huge ? page_size : address % gigantic ? huge : gigantic;
 }
 
-/* The kernel rounds a new mapping's length up to this. */
+/* The page size of a new mapping. The kernel rounds the mapping's length up to it. */
 MT_IN_HOOK MT_APART static uint64_t page_of_mmap(uint64_t address, long flags, long file)
 {
     struct statfs system;
@@ -140,7 +140,8 @@ MT_IN_HOOK MT_APART static void add_process_madvise(mt_effect *effect, uint64_t 
 {
     if (!count || count > IOV_MAX)
         return;
-    /* A bad pointer must fail the call, not crash the hook, so the kernel tries it first. */
+    /* Have the kernel check that the list is readable, so that a bad pointer cannot crash the
+     * hook. */
     mt_range list = pages(vector, count * sizeof(struct iovec));
     add(effect, 0, MT_USER_TOP);
     if (!mt_raw_call(SYS_madvise, list.start, list.end - list.start, ADVICE_POPULATE_READ, 0, 0,
@@ -157,10 +158,10 @@ MT_IN_HOOK MT_APART static void add_shmat(mt_effect *effect, long id, uint64_t a
     struct shmid_ds segment;
     if (!(flags & SHM_REMAP))
         return;
-    address &= -page_size; /* as SHM_RND does; without it, any other address is refused */
+    address &= -page_size; /* as SHM_RND does; without that flag, an unaligned address fails */
     long result = mt_raw_call(SYS_shmctl, id, IPC_STAT, (long)&segment, 0, 0, 0);
-    /* If there is no such segment, shmat will fail too. No call says whether a segment has huge
-     * pages. */
+    /* If there is no such segment, shmat will fail too. Otherwise assume the largest possible page
+     * size, since no call says whether a segment has huge pages. */
     if (result == -EINVAL || result == -EIDRM)
         return;
     uint64_t length = result ? MT_USER_TOP : round_up(segment.shm_segsz, largest_page_at(address));

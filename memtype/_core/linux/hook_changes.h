@@ -10,7 +10,7 @@
 typedef struct {
     unsigned kind;  /* MT_FREED, MT_PROTECTED, or MT_MAYBE_FREED if the pages may stay */
     int advice;     /* for madvise and process_madvise; otherwise 0 */
-    mt_range hull;  /* holds all the ranges */
+    mt_range hull;  /* the smallest range that covers all of `ranges` */
     unsigned count; /* of ranges; none is empty, unless it comes from `vector` */
     mt_range ranges[2];
     const struct iovec *vector; /* process_madvise's own list, in place of `ranges` */
@@ -22,8 +22,9 @@ void mt_effect_of(long number, const long args[6], mt_effect *out);
 /* One of the ranges, in whole pages. */
 mt_range mt_effect_range(const mt_effect *effect, unsigned index);
 
-/* For advice that reaches guarded pages. It asks the kernel about the range, so the call must be in
- * flight. False if the pages will stay. Otherwise it may lower *kind to MT_MAYBE_FREED. */
+/* Whether an madvise on guarded pages may free them. If it only might, *kind becomes
+ * MT_MAYBE_FREED. This asks the kernel about the range, so call it while the madvise is in
+ * flight. */
 bool mt_advice_may_free(int advice, mt_range range, unsigned *kind);
 
 /* The pages that a call has mapped where nothing was mapped before, or an empty range. It must be

@@ -26,8 +26,9 @@
 #define MT_HOOKS_BUILT 0
 #endif
 
-/* A system call preserves the vector registers, so the hook must too. On x86-64 it is compiled not
- * to use them. On aarch64 not every compiler can do that, so its entry saves them. */
+/* A system call preserves the vector registers, so the hook must too. On x86-64 the hook is
+ * compiled not to use them. On aarch64 not every compiler can do that, so hook_entry.c saves
+ * them. */
 #ifdef __x86_64__
 #define MT_GENERAL_REGISTERS __attribute__((target("general-regs-only")))
 #else
@@ -70,7 +71,7 @@ typedef struct {
 
 /* Linux maps nothing above this, unless a program asks for such an address. */
 #define MT_USUAL_TOP (1ull << 48)
-/* It maps nothing at all above this. The top byte of an address can hold a tag, which Linux
+/* Linux never maps anything above this. The top byte of an address can hold a tag, which Linux
  * ignores. */
 #define MT_USER_TOP (1ull << 56)
 

@@ -15,8 +15,8 @@
 
 bool mt_is_libucm(const char *path) { return strstr(path, "/libucm.") || strstr(path, "/libucm-"); }
 
-/* The system calls in libc, ld.so and libucm are patched, and those in this library are the hooks'
- * own. */
+/* Whether the mapping's system calls are known to the hooks: libc, ld.so and libucm are patched,
+ * and memtype makes the hooks' own calls. */
 static bool is_heard(const mt_mapping *mapping)
 {
     mt_range code = {mapping->first, mapping->last + 1};

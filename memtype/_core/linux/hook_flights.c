@@ -2,9 +2,8 @@
  * been calls at once.
  *
  * A call may never end: a signal handler can jump out of it, its thread can be cancelled, and a
- * vfork child can be killed in it. Such a call is known by its mt_flight, which is on the stack.
- * Once that has been overwritten or unmapped, the call cannot resume, and anyone may free its slot.
- */
+ * vfork child can be killed in it. Each call has an mt_flight on its stack. Once that has been
+ * overwritten or unmapped, the call cannot resume, and any thread may free its slot. */
 #include "hook_flights.h"
 
 #include <linux/futex.h>
@@ -16,8 +15,9 @@
 #define PATIENCE_NS 4000000
 #define NAP_NS 20000
 
-/* A range fits one word, so that one write both takes a slot and announces the range. The high bits
- * are its first 4 KiB grain. The low bits are its number of grains plus one, so no word is 0. */
+/* A range is packed into one word, so that a single write both takes a slot and announces the
+ * range. The high bits are its start, and the low bits its length plus one, both in "grains" of 4
+ * KiB. The added one keeps the word from being 0. */
 #define GRAIN_BITS 12
 #define LENGTH_BITS 28
 #define EVERYTHING ((1ull << LENGTH_BITS) - 1) /* stands for a range that does not fit */
@@ -60,7 +60,7 @@ MT_IN_HOOK static inline __attribute__((always_inline)) mt_slot *take_slot(mt_ra
 {
     uint64_t word = pack(range);
     for (unsigned index = 0; index < SLOTS; index++) {
-        /* Raised before the slot is taken, so that no reader stops short of a taken slot. If the
+        /* Raise `slots_used` before taking the slot, so that readers always scan far enough. If the
          * exchange fails, another call has raised it. */
         unsigned used = index;
         if (atomic_load(&slots_used) == index)
@@ -80,9 +80,9 @@ MT_IN_HOOK static void free_slot(mt_slot *flight)
         atomic_fetch_sub(&crowd.range, 1);
         return;
     }
-    /* Only the slot's owner writes the count. The last two stores release: a reader that sees
-     * either one also sees the marks that the call cleared, and one that sees a free slot sees the
-     * count. */
+    /* Only the slot's owner writes `ended`. Both stores below have release order. So a reader that
+     * sees either also sees the marks that the call cleared, and a reader that finds the slot free
+     * sees the new `ended`. */
     atomic_store_explicit(&flight->owner, NULL, memory_order_relaxed);
     uint64_t ended = atomic_load_explicit(&flight->ended, memory_order_relaxed);
     atomic_store_explicit(&flight->ended, ended + 1, memory_order_release);
@@ -135,7 +135,7 @@ MT_IN_HOOK void mt_flight_begin(mt_flight *flight, mt_range range)
 MT_IN_HOOK void mt_flight_end(mt_flight *flight)
 {
     free_slot(flight->slot);
-    /* A thread that sees the flight overwritten must also see the new count: see reclaim. */
+    /* If `reclaim` finds this stack frame overwritten, it must also see the slot's new `ended`. */
     atomic_thread_fence(memory_order_release);
 }
 
@@ -179,7 +179,7 @@ uint64_t mt_flights_count(void)
     uint64_t count = 1;
     for (unsigned index = 0, used = atomic_load(&slots_used); index <= used; index++) {
         mt_slot *flight = index < used ? &slots[index] : &crowd;
-        /* Read the range first. A call that has left its slot by then has already been counted. */
+        /* Read `range` first. If it is 0, `ended` already includes the slot's last call. */
         if (atomic_load(&flight->range) && !reclaim(flight))
             return 0;
         count += atomic_load(&flight->ended);

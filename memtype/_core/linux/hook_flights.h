@@ -4,7 +4,7 @@
 
 #include "hook_code.h"
 
-/* It lives on the stack of the call, and must stay where it is. */
+/* One call in flight. It lives on that call's stack, and must not be moved. */
 typedef struct {
     struct mt_slot *slot;
 } mt_flight;

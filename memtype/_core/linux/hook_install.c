@@ -45,7 +45,7 @@ const char *mt_hooks_objection(void)
     for (size_t index = 0; index < sizeof sanitizers / sizeof *sanitizers; index++)
         if (dlsym(RTLD_DEFAULT, sanitizers[index]))
             return "a sanitizer is loaded, and it unmaps memory without libc";
-    dlerror(); /* the program's next call of it must not find our failed look-ups */
+    dlerror(); /* clears our failed look-ups, or the program's next dlerror would see them */
     if (dl_iterate_phdr(is_valgrinds, NULL))
         return "the process runs under valgrind, which does not notice patched code";
     return NULL;
@@ -72,7 +72,7 @@ static mt_install_result install(char *reason)
         return FAIL(MT_INSTALL_REFUSED, "%s", objection);
     if (!mt_plan_prepare(MT_ENTRIES, reason))
         return MT_INSTALL_REFUSED;
-    /* This can take 10 ms, so do it before other threads have to wait for us. */
+    /* Registering can take 10 ms, so do it before mt_exclusively, which blocks other threads. */
     long failure = mt_raw_call(SYS_membarrier, MT_REGISTER_SYNC_CORES, 0, 0, 0, 0, 0);
     if (failure)
         return FAIL(MT_INSTALL_REFUSED,
@@ -91,7 +91,7 @@ static mt_install_result install(char *reason)
         mt_segments_note_existing();
     }
 
-    /* After a new disturbance, neither a pass nor a failure says anything about the code. */
+    /* Another library changed libc's code during the test, so the result is out of date. */
     if (atomic_load(&mt_hooks.disturbances) != self.disturbances)
         return MT_INSTALL_LATER;
     if (route)
@@ -108,12 +108,13 @@ mt_install_result mt_hooks_install(char reason[MT_REASON_SIZE])
 {
     if (atomic_load(&mt_hooks.tested) == atomic_load(&mt_hooks.disturbances))
         return MT_INSTALL_DONE;
-    /* Do not wait. The holder may need the loader's lock, which this thread may have. */
+    /* Waiting could deadlock: the installing thread may need the loader's lock, and this thread may
+     * hold it. */
     if (pthread_mutex_trylock(&installing))
         return MT_INSTALL_LATER;
     mt_install_result result = install(reason);
     if (result == MT_INSTALL_REFUSED)
-        mt_report_loss(); /* any cache may still have watches from before the disturbance */
+        mt_report_loss(); /* caches may still rely on hooks that worked earlier */
     dlerror();            /* as in mt_hooks_objection */
     pthread_mutex_unlock(&installing);
     return result;

@@ -2,7 +2,7 @@
 #ifndef MT_HOOK_INSTALL_H
 #define MT_HOOK_INSTALL_H
 
-/* Why this process cannot be hooked, or NULL if that is worth trying. It changes nothing. */
+/* Why this process cannot be hooked, or NULL if no obstacle is known. It changes nothing. */
 const char *mt_hooks_objection(void);
 
 typedef enum {

@@ -6,9 +6,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-/* The index as every linker writes it. Its first four bytes are a version and three encodings,
- * which say that the other fields are as declared here. Offsets count from the start of the index.
- */
+/* The layout of .eh_frame_hdr, as every linker writes it. Its first four bytes are a version and
+ * three encodings. If they equal USUAL_FORMAT, the other fields are as declared here. Offsets count
+ * from the start of the index. */
 #define USUAL_FORMAT "\x01\x1b\x03\x3b"
 typedef struct {
     char format[4];
@@ -91,7 +91,8 @@ mt_range mt_function_code(const mt_library *library, int number)
     const description *function =
         (const description *)(library->unwind_index + index->functions[number].description);
     const uint8_t *start = start_of(library, number);
-    /* A description in another encoding would not agree with the index. */
+    /* If the FDE and the index disagree on the start, the FDE uses an encoding that we cannot
+     * read. */
     if ((const uint8_t *)&function->code + function->code != start)
         return (mt_range){0, 0};
     return (mt_range){(uintptr_t)start, (uintptr_t)start + function->size};

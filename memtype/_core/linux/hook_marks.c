@@ -1,5 +1,6 @@
-/* A tree of three levels with one bit for each "grain" of 4 KiB in its leaves. A node is made by
- * the first mark below it and is never freed, so a hook can follow any pointer that it finds. */
+/* A tree of three levels with one bit for each "grain" of 4 KiB in its leaves. A node is allocated
+ * when a page under it is first marked, and is never freed, so a hook can follow any pointer that
+ * it finds. */
 #include "hook_marks.h"
 
 #include <pthread.h>
@@ -41,15 +42,15 @@ IN_LINE mt_range grains_of(mt_range range)
     return (mt_range){range.start >> GRAIN_BITS, (end + (1u << GRAIN_BITS) - 1) >> GRAIN_BITS};
 }
 
-/* A mask for the word that holds bit number `start`. It has the bits from `start` up to `end`. */
+/* The bits from `start` up to `end`, as a mask for the 64-bit word that holds bit `start`. */
 IN_LINE uint64_t bits_from(uint64_t start, uint64_t end)
 {
     uint64_t bits = ~0ull << start % 64;
     return end < next_multiple(start, 64) ? bits & ~(~0ull << end % 64) : bits;
 }
 
-/* A mask for the group that holds the first of these grains. It has the blocks that the grains
- * cover completely. */
+/* The blocks that these grains cover completely, as a mask for the group of 64 blocks in which the
+ * grains begin. */
 IN_LINE uint64_t whole_blocks(mt_range grains)
 {
     uint64_t first = (grains.start + LEAF_GRAINS - 1) / LEAF_GRAINS, end = grains.end / LEAF_GRAINS;
@@ -81,7 +82,7 @@ IN_LINE unsigned visit_leaf(leaf *bottom, mt_range grains, unsigned sets, bool c
     return found;
 }
 
-/* Visits those of the grains that lie in the same group as the first one. */
+/* Tests or clears marks, only within the group of 64 blocks in which the grains begin. */
 IN_LINE unsigned visit_group(branch *middle, mt_range grains, unsigned sets, bool clear)
 {
     uint64_t first_block = grains.start / LEAF_GRAINS;
@@ -121,8 +122,8 @@ MT_IN_HOOK unsigned mt_marks_test(unsigned sets, mt_range range)
 
 MT_IN_HOOK void mt_marks_clear(unsigned sets, mt_range range) { visit(range, sets, true); }
 
-/* The lowest of the grains that has the mark (or, unless `marked`, that lacks it). If there is
- * none, the end of the range. */
+/* The first grain that has the mark or, if `marked` is false, that lacks it. Returns `grains.end`
+ * if there is none. */
 static uint64_t find(mt_mark mark, mt_range grains, bool marked)
 {
     for (uint64_t at = grains.start; at < grains.end; at = next_multiple(at, 64)) {
@@ -182,9 +183,9 @@ static void (*before_setting)(void);
 
 void mt_marks_before_setting(void (*function)(void)) { before_setting = function; }
 
-/* Sets only the marks that were missing before the call of before_setting. If a source takes
- * another off meanwhile, that one stays off. The lock keeps other threads from setting any in
- * between. */
+/* Finds the marks that are missing, calls before_setting, and then sets only those. So a mark that
+ * a source clears meanwhile stays cleared. The lock keeps other threads from setting marks during
+ * these steps. */
 static void set_for_guard(leaf *bottom, mt_mark mark, mt_range grains)
 {
     uint64_t missing[LEAF_WORDS], any = 0, first = grains.start;

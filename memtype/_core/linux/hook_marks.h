@@ -5,29 +5,29 @@
 
 #include "hook_code.h"
 
-/* A page is marked in a set while someone wants to hear of the next such change to it. */
+/* The kinds of mark. The first four ask for an event at the page's next change of some kind. */
 typedef enum {
-    MT_MARK_ANSWER,      /* a cache knows what memory it is; any hooked change takes the mark off */
-    MT_MARK_GUARD,       /* a guard rests on it; a hooked free takes the mark off */
-    MT_MARK_ACCESS,      /* a guard depends on it; mprotect takes the mark off */
-    MT_MARK_USERFAULTFD, /* a guard depends on it; a userfaultfd event takes the mark off */
+    MT_MARK_ANSWER,      /* a cache has an entry for the page; cleared by any hooked change */
+    MT_MARK_GUARD,       /* a guard depends on the page; cleared by a hooked free */
+    MT_MARK_ACCESS,      /* a guard depends on the page; cleared by mprotect */
+    MT_MARK_USERFAULTFD, /* a guard depends on the page; cleared by a userfaultfd event */
     MT_MARK_SEARCHED,    /* scanned for system calls; cleared when new code is mapped there */
-    MT_MARK_SHARED, /* a hint that a guard here may be on a shared mapping; no event needs it */
+    MT_MARK_SHARED,      /* only a hint: a guard here may be on a shared mapping */
     MT_MARKS,
 } mt_mark;
 
 /* False if there is no memory for the marks, or the range is over 4 TiB. It may call calloc.
  *
- * Answers are marked in blocks of 16 MiB where they cover one. Such a mark stays until one change
- * covers the whole block, which costs only events that nobody needed. */
+ * MT_MARK_ANSWER uses a single bit for each whole block of 16 MiB in the range. That bit stays set
+ * until one change covers the whole block, which at worst causes needless events. */
 bool mt_marks_set(mt_mark mark, mt_range range);
 
-/* Names the function that mt_marks_set calls after it finds a guard's mark missing, and before it
- * sets that mark. Calls of it never overlap. */
+/* Sets a callback. mt_marks_set runs it just before it sets a guard's mark that is missing. The
+ * callback never runs on two threads at once. */
 void mt_marks_before_setting(void (*function)(void));
 
-/* Sets are given as the bits `1 << mark`. The test gives those of `sets` that hold a page of the
- * range. Pages above MT_USUAL_TOP have no marks of their own, and count as in every set. */
+/* `sets` has the bit `1 << mark` for each kind of mark. The test returns those kinds that any page
+ * of the range has. Pages above MT_USUAL_TOP count as having every mark. */
 unsigned mt_marks_test(unsigned sets, mt_range range);
 void mt_marks_clear(unsigned sets, mt_range range);
 

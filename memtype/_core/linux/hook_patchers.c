@@ -1,10 +1,10 @@
 /* UCX, Open MPI and libfabric hook a function of libc by writing a jump over its start, between two
  * calls of mprotect. Their hooks make the system call through syscall(), so we still hear it.
  *
- * Hearing is lost in two cases: a patcher's hook has its own system-call instruction, or a site
- * gets libc's original bytes back, as when a library that came before us removes its hooks. The
- * first mprotect does not tell what will be written. So from then on hits wait (mt_events_hold),
- * until the second lets us look at the sites and at the code that the jumps lead to. */
+ * We would miss calls in two cases: if the patcher's hook has its own system-call instruction, or
+ * if it restores libc's original bytes over one of our sites. At the first mprotect we cannot know
+ * what will be written. So hits wait (mt_events_hold) until the second mprotect, when we check our
+ * sites and the code that the new jumps lead to. */
 #include "hook_patchers.h"
 
 #include <link.h>
@@ -32,8 +32,8 @@ static void nap(void)
 
 /* Exclusion */
 
-/* A patcher and a fork each raise their own count, and then read the other's. So at least one of
- * them sees the other. */
+/* A thread that patches raises `patching` and then reads `forks`. A thread that forks does the
+ * reverse. So at least one of them sees the other. */
 static _Atomic unsigned patching, forks;
 
 typedef struct {
@@ -57,7 +57,8 @@ void mt_exclusively(void (*work)(bool may_patch, void *context), void *context)
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &old_cancel_state);
     mt_raw_call(SYS_rt_sigprocmask, SIG_SETMASK, (long)&all_signals, (long)&old_signals, 8, 0, 0);
     atomic_fetch_add(&patching, 1);
-    /* glibc holds a recursive lock round the callback. Unlike one of ours, every copy shares it. */
+    /* This is used only for its lock. glibc holds a recursive lock during the callback, and every
+     * copy of memtype in the process shares that lock. */
     dl_iterate_phdr(run_job, &(job){work, !atomic_load(&forks), context});
     atomic_fetch_sub(&patching, 1);
     mt_raw_call(SYS_rt_sigprocmask, SIG_SETMASK, (long)&old_signals, 0, 8, 0, 0);
@@ -84,8 +85,9 @@ MT_IN_HOOK void mt_report_loss(void)
 }
 
 #if MT_HOOKS_BUILT
-/* The self-test runs through the very functions that the patcher is about to overwrite. The wait is
- * bounded because the patcher may hold a lock that its own hooks take. */
+/* Holds a patcher back until our self-test ends, since the test calls the functions that are about
+ * to be overwritten. The wait has a limit, because the test may be blocked on a lock that the
+ * patcher holds. */
 static void await_self_test(void)
 {
     uint64_t deadline = mt_now() + LONGEST_SELF_TEST;
@@ -95,15 +97,17 @@ static void await_self_test(void)
 
 static void disturb(bool may_patch, void *argument)
 {
-    /* While a patch has the code writable, the value of `tested` when readers were told to wait.
-     * Their wait may time out, so after a newer test they must be told again. */
+    /* The value of `tested` when hits were told to wait for the current patch, or NOT_HELD. That
+     * wait can time out and be followed by a new self-test, after which hits must be told to wait
+     * again. */
     static uint64_t held_after = NOT_HELD;
     char unused[MT_REASON_SIZE];
     call *self = argument;
     const long *args = self->args;
 
     await_self_test();
-    /* Counted before any event, so a watcher either finds the hooks deaf or receives that event. */
+    /* Count the change before publishing a loss. A watcher then either finds mt_hooks_deaf true or
+     * receives the event. */
     atomic_fetch_add(&mt_hooks.disturbances, 1);
     /* Any call but mprotect may discard the patched pages, which restores the file's original
      * bytes. */
@@ -141,9 +145,9 @@ __attribute__((noinline, used)) static long call_on_code(long number, const long
     return self.result;
 }
 
-/* A patcher may take away a page's right to run while it writes there, and any function of libc may
- * lie on that page. So from such a call until the hooks have been tested again, calls on the code
- * stay inside the hook. They cannot look at the sites from there, and so they report a loss. */
+/* A patcher may make a page of libc non-executable while it writes there, and then no libc function
+ * is safe to call. So from such an mprotect until the next self-test, this avoids call_on_code. It
+ * cannot check the sites without that, so it reports that calls may have been missed. */
 MT_IN_HOOK MT_APART static long call_on_code_if_it_runs(long number, const long args[6])
 {
     static _Atomic uint64_t stopped_at; /* a count of disturbances */

@@ -8,25 +8,25 @@
 long mt_make_call(long number, const long args[6], const mt_effect *effect);
 
 /* True until the hooks are installed, and from another library's patch until they are tested again.
- * No new watch may begin meanwhile. The watches that exist stay good: if a call may have gone
- * unheard, that comes as an event (mt_events_lose). */
+ * No new watch may begin meanwhile. Existing watches stay valid: if the hooks may have missed a
+ * call, mt_events_lose ends them. */
 bool mt_hooks_deaf(void);
 
-/* Reports that a call may have gone unheard. It does nothing if no watch can depend on the
+/* Reports that the hooks may have missed a call. It does nothing if no watch can depend on the
  * hooks. */
 void mt_report_loss(void);
 
-/* Moves after each hooked call that maps code or makes pages executable, before that call returns,
- * and whenever the hooks have been tested. It is never 0. ld.so maps a library's code a moment
- * before dl_iterate_phdr lists it. */
+/* A count that rises whenever the process may have new code: before the return of each hooked call
+ * that maps code or makes pages executable, and after each self-test. It is never 0. ld.so maps a
+ * library's code a moment before dl_iterate_phdr lists it. */
 uint64_t mt_code_count(void);
 
 /* Runs `work` while no other copy of memtype patches, no library is unloaded, and other libraries'
  * hooked calls on libc's code wait. It must not call dlopen, dlsym or malloc.
  *
- * It may patch only if `may_patch` is true. A thread that reaches a half-written site spins until
- * the rest is written, so the writer must neither run a signal handler nor be left behind by a
- * fork. Signals are blocked and new forks wait, but one may be under way already. */
+ * `work` may patch only if `may_patch` is true, which means that no fork is under way. A thread
+ * that reaches a half-written site spins until the rest is written, so nothing may stop the writer
+ * halfway. For that reason signals are blocked, and new forks wait. */
 void mt_exclusively(void (*work)(bool may_patch, void *context), void *context);
 
 #endif

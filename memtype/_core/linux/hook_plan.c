@@ -14,8 +14,8 @@
 #include "hook_threads.h"
 #include "mappings.h"
 
-/* A page of stubs begins with this, in place of a stub, so that another copy of memtype knows it.
- */
+/* Each page of stubs begins with this text, so that another copy of memtype can recognise the
+ * page. */
 static const char SIGNATURE[] = "memtype's stubs";
 
 #define MAX_SITES (4096 / MT_STUB_SIZE - 1) /* for one library, whose stubs share a page */
@@ -208,8 +208,8 @@ static uint8_t *map_page_near(mt_range code)
     return page;
 }
 
-/* Gives stubs, on a new page, to the sites that have none. Those are the last in the plan. If the
- * page cannot be made executable, they leave the plan. */
+/* Writes stubs, on a new page, for the sites that have none yet. Those sites are at the end of the
+ * plan, and are removed from it if the page cannot be made executable. */
 static bool write_stubs(plan *self, char *reason)
 {
     unsigned first = self->count;
@@ -267,8 +267,9 @@ static bool ucx_is_pausing(void)
 
 /* Another patcher makes a page writable with mprotect, copies its jump in, and makes the page
  * read-only again. Once mprotect is hooked, both of those calls wait for us, so we patch the
- * mprotect sites first. A patcher may have got past its first call just before that. We wait for
- * it, so that we neither overwrite its bytes nor make its page read-only too soon. */
+ * mprotect sites first. A patcher that made its first call just before may still be writing. We
+ * wait for it to finish, so that we neither overwrite its bytes nor make its page read-only too
+ * soon. */
 static void shut_out_other_patchers(void)
 {
     bool patched = false;
@@ -290,8 +291,9 @@ static bool has_work(plan *self)
     return false;
 }
 
-/* On aarch64 another patcher's jump replaces a function's landing pad, and so it has turned branch
- * target identification off for that page. Turning it on again would kill the next caller. */
+/* The protection to restore after patching. On aarch64 another patcher's jump replaces a function's
+ * landing pad, so that patcher has turned branch target identification off. Turning it on again
+ * would crash the function's next caller. */
 static int protection_of(const plan *self)
 {
     for (int index = 0; self == LIBC && index < FUNCTIONS; index++)
@@ -330,8 +332,8 @@ static int patch_if_ucx(struct dl_phdr_info *info, size_t size, void *reason)
 
 bool mt_plan_apply_to_ucx(char *reason) { return !dl_iterate_phdr(patch_if_ucx, reason); }
 
-/* A library that has the code writable may be about to write to it, and would crash if we made it
- * read-only. */
+/* Whether libc's code is read-only. If another library has made it writable, that library may be
+ * about to write, and would crash when we made the code read-only again. */
 static bool code_is_closed(mt_install_result *failure, char *reason)
 {
     int writable = mt_plan_code_is_writable();

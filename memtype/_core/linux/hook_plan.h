@@ -1,5 +1,5 @@
-/* The sites of libc, ld.so and UCX: finding them, patching them, and checking that they still
- * stand.
+/* The sites of libc, ld.so and UCX: finding them, patching them, and checking that the patches are
+ * still in place.
  *
  * A site is never restored, because another thread may be in its stub at any time. All but the
  * first function here run under mt_exclusively (hook_patchers.h). `reason` has MT_REASON_SIZE

@@ -1,9 +1,10 @@
 /* The calls here go through the process's own symbols, and so through whoever else has hooked or
- * replaced them. The hook notes a call on the probe's address, so no mark or event is needed.
+ * replaced them. The hook sets `probe_heard` when a call touches the address in `probe`, so the
+ * test needs no mark or event.
  *
- * The other routes are only checked for a site (hook_install.c). brk cannot be tried, because it
- * would race with malloc on other threads. A seccomp filter may kill a process that tries the rest.
- */
+ * The other hooked functions are not called, only checked for a patched site (hook_plan.c). Calling
+ * brk would race with malloc on other threads, and a seccomp filter may kill a process that calls
+ * the rest. */
 #include "hook_self_test.h"
 
 #include <stdlib.h>

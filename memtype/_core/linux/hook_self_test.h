@@ -1,8 +1,9 @@
-/* Shows that the installed hooks hear this process's own ways of giving pages back. */
+/* Tests that the hooks see this process's munmap, madvise, free and similar calls. */
 #ifndef MT_HOOK_SELF_TEST_H
 #define MT_HOOK_SELF_TEST_H
 
-/* The name of a route that was not heard or could not be tried, or NULL. One thread at a time. */
+/* The name of a function whose call the hooks missed, or that could not be tried. NULL if the test
+ * passed. Only one thread may call this at a time. */
 const char *mt_unheard_route(void);
 
 #endif

@@ -3,8 +3,8 @@
  * A "site" is a place in a library's code where it makes a hooked call. It is overwritten with a
  * jump to its own "stub", a few instructions on a page nearby, which enter mt_hook.
  *
- * A function's first instruction is never changed. A tracer puts its breakpoint there, and when it
- * leaves, the kernel puts back the byte that the library's file has. */
+ * A function's first instruction is never changed. A tracer puts its breakpoint there, and when the
+ * tracer detaches, the kernel restores that byte from the library's file. */
 #ifndef MT_HOOK_SITES_H
 #define MT_HOOK_SITES_H
 
@@ -27,7 +27,7 @@ typedef struct mt_site {
 /* How far a stub may lie from its site, in bytes. */
 extern const uint64_t mt_stub_reach;
 
-/* Every site has this byte at this offset, so only those places need a closer look. */
+/* Every site has this byte at this offset, so the search for sites can use memchr. */
 extern const uint8_t mt_site_byte, mt_site_byte_offset;
 
 /* Whether a site that is not yet patched begins at site->at. If so, `number` and `original` are

@@ -2,8 +2,8 @@
  *
  * It becomes a branch to the stub. The architecture allows exactly this swap under running threads:
  * each runs either the old instruction or the new one. The hook takes the number from x8, so the
- * `mov` only says which sites are worth patching. It also means that no site is a function's first
- * instruction. */
+ * `mov` only says which sites are worth patching. Since the `mov` comes first, no site is a
+ * function's first instruction. */
 #include "hook_sites.h"
 
 #ifdef __aarch64__
@@ -53,8 +53,9 @@ static uint32_t branch(const void *from, const void *to)
 
 void mt_site_write_stub(const mt_site *site, mt_entries entries)
 {
-    /* These calls may come back on another stack, so syscall() makes them from the stub. The
-     * comparisons destroy the flags, which syscall() sets anew. */
+    /* These calls may return on another stack, so the stub makes them directly, without entering
+     * the hook. Its comparisons destroy the flags, which is safe because syscall() sets them
+     * afterwards. */
     static const uint32_t stack_calls[] = {SYS_clone, CALL_CLONE3, SYS_rt_sigreturn};
     const void *after = site->at + 4, *entry = entries.hooked_call;
     uint32_t *next = (uint32_t *)site->stub;

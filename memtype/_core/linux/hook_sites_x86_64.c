@@ -6,12 +6,13 @@
  * Usually the five bytes become a jump to the stub, and the stub runs them. But the start of a
  * function is where tracers and other patchers write. There the five bytes stay, and the `syscall`
  * becomes a short jump to a "relay": a jump to the stub, put in the padding between two functions.
- * ld.so has so little padding that two sites may have to share a relay. It then leads to the stub
- * of one, the "host", which knows the other, its "guest", by the number in eax.
+ * ld.so has so little padding that two sites may have to share a relay. A shared relay leads to the
+ * stub of the first site, the "host". If eax holds the system-call number of the second site, the
+ * "guest", that stub jumps on to the guest's.
  *
- * The stub puts the address after the site in r11, and jumps to an entry (hook_entry.c). `syscall`
- * destroys r11 and rcx, so nothing live is in them. Nor is anything in the flags, which compilers
- * take any inline assembly to destroy. */
+ * The stub puts the address after the site in r11, and jumps to an entry (hook_entry.c). It may use
+ * r11 and rcx, since `syscall` destroys them anyway. It may also change the flags, since compilers
+ * assume that all inline assembly does. */
 #include "hook_sites.h"
 
 #ifdef __x86_64__
@@ -23,9 +24,8 @@
 #define JUMP_SIZE 5
 #define SITE_SIZE 7
 #define PAGE_SIZE 4096
-#define PATCHERS_REACH                                                        \
-    17 /* the bytes that they may write over: endbr64, and a jump through r11 \
-        */
+/* The bytes that another patcher may overwrite at a function's start: endbr64, and a jump. */
+#define PATCHERS_REACH 17
 
 #define MOV_EAX 0xb8
 #define BREAKPOINT 0xcc
@@ -147,9 +147,9 @@ bool mt_site_plan(mt_site *sites, unsigned count, const mt_library *library)
     }
     if (is_doubtful(site->at, library->code))
         return false;
-    /* Another patcher may overwrite part of our jump, and later restore bytes that it saved before
-     * we came. That would leave half a jump, so a relay is safer here. But this site also works
-     * without one, so only one place is tried. */
+    /* This site is close to its function's start, where another patcher may overwrite part of our
+     * jump and later restore the original bytes. That would leave half a jump, so a relay is safer.
+     * It is not essential, so only one place for it is tried. */
     if (start && site->at - start < PATCHERS_REACH)
         take_padding(site, sites, library, function);
     return true;
@@ -188,7 +188,7 @@ static void replace_syscall(const mt_site *site, const uint8_t *target)
     store(site, site->at + JUMP_SIZE, jump, sizeof jump);
 }
 
-/* Where the jump to the stub goes, and its bytes. */
+/* Fills in the bytes of the jump to the stub, and returns the address to write them at. */
 static uint8_t *jump_to_stub(const mt_site *site, uint8_t jump[JUMP_SIZE])
 {
     uint8_t *from = site->relay ? site->relay : site->at;
@@ -204,11 +204,11 @@ void mt_site_patch(const mt_site *site)
     if (in_one_block(from, JUMP_SIZE)) {
         store(site, from, jump, JUMP_SIZE);
     } else {
-        /* A relay is either not in use yet, or has these bytes already. But if these are the site's
-         * own five bytes, then its `syscall` lies in one block, and becomes a jump back to the
-         * site's start. Threads then go round a loop, loading a number that is never used, until
-         * the last store turns the `mov` into the jump. The jump back stays: a thread may be paused
-         * just before it, with half a distance in eax. */
+        /* The jump crosses a block, so it is written byte by byte. That is safe for a relay, which
+         * is either unused or already has these bytes. For a site's own `mov`, first turn the
+         * `syscall` into a jump back to the `mov`. Threads then loop harmlessly until the last
+         * store turns the `mov` into our jump. The backward jump is never removed, because a thread
+         * may be paused just before it with a half-written value in eax. */
         if (!site->relay)
             replace_syscall(site, site->at);
         for (size_t index = JUMP_SIZE; index-- > 0;)

@@ -8,8 +8,8 @@
 /* Has the kernel make the store, so that a read-only page gives -EFAULT and not SIGSEGV.
  *
  * read() and its relatives may copy byte by byte, and another thread could then run half an
- * instruction. get_robust_list writes one word with one store. That word is whatever this thread
- * last gave to set_robust_list, which does not look at it. */
+ * instruction. get_robust_list writes one word with one store. The word that it writes is the one
+ * last passed to set_robust_list, which accepts any value. */
 static long store_through_kernel(uint8_t *at, uint64_t word)
 {
     long own_list, size;

@@ -1,4 +1,4 @@
-/* Writing to code that other threads may be running, or making read-only. */
+/* Writes to code while other threads may be running it, or changing its protection. */
 #ifndef MT_HOOK_STORE_H
 #define MT_HOOK_STORE_H
 
@@ -18,8 +18,8 @@ static inline long mt_protect(mt_range range, int protection)
 #define MT_SYNC_CORES (1 << 5)
 #define MT_REGISTER_SYNC_CORES (1 << 6)
 
-/* When it returns, no thread runs instructions that it fetched before the call. Once the process
- * has registered for it, it cannot fail. */
+/* When it returns, no thread runs instructions that it fetched before the call. It cannot fail once
+ * the process has used MT_REGISTER_SYNC_CORES. */
 static inline void mt_sync_cores(void)
 {
     mt_raw_call(SYS_membarrier, MT_SYNC_CORES, 0, 0, 0, 0, 0);

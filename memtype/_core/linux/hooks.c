@@ -1,4 +1,4 @@
-/* The hook, and the other half of its protocol: watching pages.
+/* The hook, and the code that starts a watch on some pages. They run concurrently, in these steps:
  *
  *     a hook                          a watcher
  *     1. announces its range          A. waits out overlapping calls
@@ -8,11 +8,15 @@
  *     5. makes the system call
  *     6. ends its flight
  *
- * Steps 1, 2, B and C are sequentially consistent, so either 2 sees the marks or C sees the call. A
- * call that began before the watcher could publish too early for the watcher to hear, and then
- * clear the watcher's marks. Step A lets those calls end first. Any later call that clears a mark
- * has published since the watcher began. And since 3 comes before 4, a call that finds a mark
- * already cleared knows that the event is out. */
+ * Steps 1, 2, B and C are sequentially consistent, so either the hook sees the marks at 2, or the
+ * watcher sees the call at C.
+ *
+ * Step A is for a call that began before the watcher did. Such a call could publish its event too
+ * early for the watcher to receive, and then clear the watcher's new marks. Every later call
+ * publishes an event that the watcher does receive.
+ *
+ * Step 3 comes before step 4, so if a call finds a mark already cleared, the event for it has been
+ * published. */
 #include "hooks.h"
 
 #include <pthread.h>
@@ -41,8 +45,9 @@ MT_IN_HOOK static void report(unsigned kind, int advice, mt_range range)
         return;
     mt_publish(sets & for_guards ? MT_LIBC : MT_LIBC_ANSWERS, kind, range.start,
                range.end - range.start);
-    /* An observer must still hear the real free, so MT_MARK_GUARD stays. The other mark comes off
-     * in its place, which lets a cache work out this event if it is overwritten. */
+    /* The pages may stay, and an observer (hooks.h) must still be told if they are freed later. So
+     * keep MT_MARK_GUARD, and clear MT_MARK_ACCESS instead. If the ring overwrites this event, the
+     * missing mark shows a cache which pages it was about. */
     if (kind == MT_MAYBE_FREED && sets & for_guards && atomic_load(&has_observers))
         sets = (sets & ~for_guards) | 1u << MT_MARK_ACCESS;
     /* Clear only the sets that the test found. A guard's mark that was set after the test must
@@ -50,8 +55,8 @@ MT_IN_HOOK static void report(unsigned kind, int advice, mt_range range)
     mt_marks_clear(sets, range);
 }
 
-/* If pages that have just been mapped are marked, an earlier unmap bypassed the hooks. Its event is
- * published now: late, but before the program learns the address. */
+/* Marks on newly mapped pages mean that the old pages there were unmapped without passing a hook.
+ * This publishes the missing event, before the program learns the new mapping's address. */
 MT_IN_HOOK static void report_missed_unmap(mt_range mapped)
 {
     if (!mapped.end || !mt_marks_test(1u << MT_MARK_ANSWER | 1u << MT_MARK_GUARD, mapped))
@@ -96,8 +101,8 @@ MT_IN_HOOK __attribute__((used)) long mt_hook(long number, const long args[6])
 
 mt_hooks_state mt_hooks_watch(mt_mark mark, uint64_t first, uint64_t last, bool wait)
 {
-    /* These two tests can come before the marking, because a later disturbance or fork publishes an
-     * event that the caller will see. */
+    /* These two tests can come before the marking. If a later patch or fork puts the watch at risk,
+     * that publishes an event which the caller will see. */
     if (mt_hooks_deaf())
         return MT_HOOKS_DEAF;
     if (fork_moves_pages && atomic_load(&forks))
@@ -117,15 +122,16 @@ bool mt_hooks_have_observers(void) { return atomic_load(&has_observers); }
 
 uint64_t mt_hooks_calls(void)
 {
-    /* Read the count before testing for deafness. A disturbance that is missing from the count has
-     * not begun yet. One that is in it has already made the hooks deaf. */
+    /* Read the count first. If it includes a call that changed libc's code, that call has already
+     * made mt_hooks_deaf true. */
     uint64_t count = mt_flights_count();
     return mt_hooks_deaf() ? 0 : count;
 }
 
 static void before_fork(void)
 {
-    /* Raised before mt_events_lose, so that a watcher that misses the fork receives that event. */
+    /* Count the fork before mt_events_lose. A watcher then either sees the count or receives the
+     * event. */
     atomic_fetch_add(&forks, 1);
     if (fork_moves_pages && atomic_load(&mt_hooks.sites))
         mt_events_lose();

@@ -119,10 +119,10 @@ static bool leads_to(const uint8_t *at, const uint8_t *call)
     return at == call;
 }
 
-/* A call whose number is copied from another register could be any call. The exception is a futex
- * loop, which loads its number a little earlier. Other constants are not trusted, because their
- * load may belong to the previous function. Nor is one in rdi, which a wrapper gets from its
- * caller. */
+/* A `syscall` whose number is copied from another register could be any call. The exception is a
+ * futex loop, which loads SYS_futex into that register a little earlier. Any other constant is
+ * ignored, because its load may belong to the previous function. So is a constant in rdi, since a
+ * generic wrapper takes the number in rdi from its caller. */
 static bool is_futex_loop(const uint8_t *start, const uint8_t *copy, unsigned source)
 {
     for (const uint8_t *at = copy; at-- > start;) {
@@ -134,8 +134,8 @@ static bool is_futex_loop(const uint8_t *start, const uint8_t *copy, unsigned so
     return false;
 }
 
-/* Whether the two bytes could be part of a 32-bit offset. The top byte of one under 16 MiB is 0 or
- * 0xff. */
+/* Whether the two bytes of `syscall` could really be part of a 32-bit offset. An offset under 16
+ * MiB has 0 or 0xff as its top byte. */
 static bool looks_like_offset(const uint8_t *call)
 {
     return call[2] == 0 || call[2] == 0xff || call[3] == 0 || call[3] == 0xff;
@@ -150,12 +150,13 @@ static bool is_memory_call(const uint8_t *start, const uint8_t *call)
         if (!first.length || first.target != RAX || at + first.length > call)
             continue;
         bool leads = leads_to(at + first.length, call);
-        /* It may be the end of an instruction whose prefix names other registers. */
+        /* With a REX prefix before it, the instruction may write another register than rax. */
         bool prefixed = at > start && at[-1] >> 4 == 4 && decode(at - 1).length;
         if (first.value == CONSTANT && mt_is_hooked_call(first.operand) &&
             (leads || !(doubtful || prefixed)))
             return true;
-        /* A field's load of two bytes could be the low half of an offset. */
+        /* A load from a field that is only two bytes long is ignored: it could really be the low
+         * half of an offset. */
         if (leads &&
             (first.value == FROM_STACK ||
              (first.value == FROM_FIELD && !doubtful && call - at > 2) ||
@@ -184,7 +185,8 @@ bool mt_has_inline_memory_call(const uint8_t *code, size_t size, bool starts_her
 
 #define SVC 0xd4000001u
 
-/* The number is in x8. If no constant is moved there a little earlier, it could be any. */
+/* The number is in x8. If no constant is moved there a little earlier, this could be any system
+ * call. */
 static bool is_memory_call(const uint32_t *words, size_t call)
 {
     for (size_t at = call; at-- > 0 && call - at <= LOOK_BACK / 4 && words[at] != SVC;)

@@ -10,9 +10,9 @@
  * by this much. */
 #define MT_CALL_CONTEXT 1024
 
-/* Whether the code may make such a call. That includes a call whose number it takes from elsewhere,
- * as a general wrapper does. Unless `starts_here`, calls in the first MT_CALL_CONTEXT / 2 bytes are
- * left to the part before. */
+/* Whether the code may make such a call. A system call whose number is not a constant counts too.
+ * If `starts_here` is false, the first MT_CALL_CONTEXT / 2 bytes are skipped, since the search of
+ * the previous part covered them. */
 bool mt_has_inline_memory_call(const uint8_t *code, size_t size, bool starts_here);
 
 #endif

@@ -1,5 +1,6 @@
-/* The kernel's list of mappings is used, and not the loader's. It has a library before that can
- * run, it includes those of dlmopen, and reading it takes no lock that Python code may hold. */
+/* Libraries are found through the kernel's list of mappings, not the loader's. The kernel lists a
+ * library before its code can run, and includes those of dlmopen. Reading that list also takes no
+ * lock that Python code may hold. */
 #include "libraries.h"
 
 #include <dlfcn.h>
@@ -28,9 +29,9 @@ static const char *const exempt[] = {
     "libtorch_", "libc10", "libjax_common.", "_multiarray_umath.", "libscipy_openblas",
     "libopenblas", "libmkl_", "libcuda.", "libcublas", "libcudnn", "libcufft", "libcurand",
     "libcusolver", "libcusparse", "libnccl.", "libnvJitLink", "libnvrtc", "libpython3",
-    /* It maps only its own rings. NIXL loads it. */
+    /* liburing, which NIXL loads, maps only its own rings. */
     "liburing",
-    /* Its one call is brk, and the hooks patch that. */
+    /* libucm makes only the brk call itself, and the hooks patch that. */
     "libucm.", "libucm-"};
 
 static _Atomic(mt_unheard *) unheard;
@@ -124,7 +125,7 @@ static uint64_t end_of_code(const mt_mapping *mapping)
                : whole;
 }
 
-/* Code that we may not read counts as making such calls. */
+/* Whether the code makes its own memory system calls. Code that cannot be read is assumed to. */
 static bool makes_own_calls(const mt_mapping *mapping)
 {
     uint64_t end = end_of_code(mapping);
@@ -164,15 +165,16 @@ static bool add_unheard(const char *path)
     return true;
 }
 
-/* Code that a JIT compiler makes is left out, since it leaves system calls to the library that made
- * it. */
+/* Searches one mapping. Code from a JIT compiler is skipped: it makes system calls through its
+ * runtime library, which is searched. */
 static bool look_at(const mt_mapping *mapping, void *finished)
 {
     mt_range code = {mapping->first, mapping->last + 1}, gap;
     if (!mapping->executable || mapping->anonymous || mapping->shared || is_exempt(mapping) ||
         (code.end <= MT_USUAL_TOP && !mt_marks_find_gap(MT_MARK_SEARCHED, code, &gap)))
         return true;
-    /* Marked before it is read, so that code that replaces it meanwhile is read next time. */
+    /* Mark the code before reading it. If new code replaces it meanwhile, the hook clears the mark,
+     * and the next search reads that. */
     mt_marks_set(MT_MARK_SEARCHED, code);
     if (makes_own_calls(mapping)) {
         for (size_t i = 0; i < COUNT(allocator_functions); i++)

@@ -8,18 +8,18 @@
 
 #include <stdbool.h>
 
-/* It lasts as long as the process, even if the library is unloaded. */
+/* One such library. The entry lasts as long as the process, even if the library is unloaded. */
 typedef struct mt_unheard {
     _Atomic(struct mt_unheard *) next;
     const char *path;
     const char *refusal; /* the reason for giving no guard on memory that could be the library's */
 } mt_unheard;
 
-/* The first of a list that only grows, or NULL. It looks at the code that has been mapped since the
- * last call, and costs two loads if there is none. */
+/* The head of the list of unheard libraries, or NULL. The list only grows. This searches the code
+ * that has been mapped since the last call, and costs two loads if there is none. */
 const mt_unheard *mt_unheard_libraries(void);
 
-/* Whether malloc lies in one of them, as far as the last call has found. */
+/* Whether malloc is in an unheard library, as of the last mt_unheard_libraries. */
 bool mt_malloc_is_unheard(void);
 
 #endif

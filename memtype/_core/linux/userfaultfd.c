@@ -46,7 +46,8 @@ static void release_span(mt_event_reader *self, mt_span *used)
         unregister_unused(self, gone.descriptor, gone.first, gone.last);
 }
 
-/* Whenever mremap moves a watched mapping, its watch is released, and that calls this function. */
+/* Unregisters the mappings that mremap has moved. A move ends the mapping's guards, so
+ * mt_userfaultfd_unwatch soon calls this. */
 static void unregister_moved(mt_event_reader *self)
 {
     for (uint64_t address; mt_reader_next_move(&address);)
@@ -74,8 +75,8 @@ static long max_map_count(void)
 }
 
 /* A watched mapping no longer merges with its neighbours, and a process may have only so many, so
- * watching stops at half of vm.max_map_count. Counting is slow: it is done when the watches since
- * the last count could have used up the room that was left. The lock is held. */
+ * watching stops at half of vm.max_map_count. Counting the mappings is slow, so it is repeated only
+ * after enough new watches to have reached that limit. The lock is held. */
 static bool has_room_for_mappings(void)
 {
     static long watches_left = 1000;
@@ -133,7 +134,7 @@ static const char *explain(mt_event_reader *self, int error)
     }
 }
 
-/* The lock is held. Leaves a span in the watch only on success. */
+/* The lock is held. On failure, the watch holds no span. */
 static const char *register_mapping(struct mt_watch *watch, const mt_mapping *mapping,
                                     uint64_t address, uint64_t reserved_last)
 {
@@ -171,7 +172,8 @@ const char *mt_userfaultfd_watch(const mt_mapping *mapping, uint64_t address, st
         free(watch);
         return refusal;
     }
-    /* Registering succeeds across holes, so it does not show that this page was mapped. */
+    /* UFFDIO_REGISTER succeeds even if the range has holes, so test that this page is really
+     * watched. */
     mt_event_reader *self = watch->reader;
     int error = mt_descriptors_unprotect(&self->descriptors, watch->descriptor, address, BRIEF_NS);
     if (error) {

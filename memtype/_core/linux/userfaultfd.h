@@ -17,18 +17,18 @@ struct mt_watch;
 const char *mt_userfaultfd_watch(const mt_mapping *mapping, uint64_t address,
                                  struct mt_watch **out);
 
-/* The last use of a mapping unregisters it. Harmless in a forked child, after the memory has gone,
- * and on NULL. It calls free(). */
+/* Ends a watch. When a mapping's last watch ends, it is unregistered from the userfaultfd. Harmless
+ * in a forked child, after the memory has gone, and on NULL. It calls free(). */
 void mt_userfaultfd_unwatch(struct mt_watch *watch);
 
-/* The barrier. Another thread can map an address again before the event of its unmap is queued. So
- * this waits until mt_events_head covers every unmap that has taken effect on the watch, or on any
- * watch if `watch` is NULL. It returns false if that takes over about a millisecond, or five
- * seconds with `patient`. It takes no lock. */
+/* A barrier against unmaps in progress. The kernel can let another thread map an address again
+ * before it has queued the event for the unmap. So this waits until mt_events_head covers every
+ * unmap that has taken effect on the watch, or on any watch if `watch` is NULL. It returns false if
+ * that takes over about a millisecond, or five seconds with `patient`. It takes no lock. */
 bool mt_userfaultfd_settle(const struct mt_watch *watch, bool patient);
 
-/* Like mt_userfaultfd_watch, for the answers of `detect`. These have no release of their own, so
- * their watches all last until mt_userfaultfd_uncover. */
+/* Like mt_userfaultfd_watch, but for a cached answer of `detect`. Nothing releases such an answer,
+ * so these watches all last until mt_userfaultfd_uncover. */
 const char *mt_userfaultfd_cover(const mt_mapping *mapping, uint64_t address);
 void mt_userfaultfd_uncover(void);
 

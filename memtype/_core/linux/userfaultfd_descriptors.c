@@ -82,7 +82,7 @@ static bool is_ours(const mt_descriptors *set, int descriptor)
     struct stat now;
     int fd = set->each[descriptor].fd;
     /* A file on another file system could have the same inode number, so also try an ioctl that
-     * only a userfaultfd accepts. */
+     * only a userfaultfd recognises. */
     return !fstat(fd, &now) && now.st_ino == set->each[descriptor].inode &&
            ioctl(fd, UFFDIO_WAKE, no_request) && errno == EINVAL;
 }

@@ -11,16 +11,16 @@ typedef struct {
     struct {
         int fd;
         uint64_t inode;    /* the program may close the descriptor and reuse its number */
-        uint64_t own_page; /* a watched page that never goes away, for the barrier */
+        uint64_t own_page; /* a page that is always watched, for mt_userfaultfd_settle */
         _Atomic bool used; /* whether it has watched anything besides `own_page` */
     } each[MT_USERFAULTFD_DESCRIPTORS];
     char *own_pages;
 } mt_descriptors;
 
 int mt_descriptors_open(mt_descriptors *set, int count); /* the first `count` of them */
-void mt_descriptors_abandon(mt_descriptors *set);        /* undoes that, if they have no reader */
+void mt_descriptors_abandon(mt_descriptors *set);        /* undoes that, if no thread reads them */
 void mt_descriptors_close(const mt_descriptors *set);    /* those that are still ours */
-/* Unmaps their own pages, which wakes a reader. */
+/* Unmaps each descriptor's `own_page`. The resulting events wake the reader thread. */
 void mt_descriptors_unmap(const mt_descriptors *set);
 bool mt_descriptors_are_ours(const mt_descriptors *set); /* the program has closed none */
 
@@ -29,9 +29,9 @@ int mt_descriptors_register(mt_descriptors *set, unsigned *descriptor, uint64_t 
                             uint64_t last);
 void mt_descriptors_unregister(mt_descriptors *set, unsigned descriptor, const mt_mapping *mapping);
 
-/* Unprotects the page at an address, which changes nothing. The kernel answers EAGAIN from the
- * moment that any mapping of the descriptor starts to change until its event is read, and ENOENT if
- * the page is not watched. On EAGAIN this tries again, for as long as its patience lasts. */
+/* Removes write protection from a page. No page is ever protected, so this only serves as a test.
+ * The kernel answers ENOENT if the page is not watched, and EAGAIN while any of the descriptor's
+ * mappings has a change whose event is unread. EAGAIN is retried for up to `patience_ns`. */
 int mt_descriptors_unprotect(const mt_descriptors *set, unsigned descriptor, uint64_t address,
                              uint64_t patience_ns);
 

@@ -75,15 +75,15 @@ bool mt_userfaultfd_may_be_discarding(mt_range pages, mt_range in_use)
 
 /* ---- Events ---- */
 
-/* Clear the marks before publishing. A cache that finds the event overwritten relies on their being
- * gone. */
+/* Clear the marks before publishing. If the ring overwrites this event, a cache uses the missing
+ * marks to find which pages changed. */
 static void report(unsigned kind, uint64_t address, uint64_t nbytes)
 {
     mt_marks_clear(1u << MT_MARK_USERFAULTFD, (mt_range){address, address + nbytes});
     mt_publish(MT_USERFAULTFD, kind, address, nbytes);
 }
 
-/* A cache that looks for events waits from begin_reporting until the reporting ends. */
+/* Between begin_reporting and end_reporting, a cache that looks for events waits. */
 static void begin_reporting(void)
 {
     atomic_fetch_add(&mt_events.reading, 1);
@@ -93,8 +93,8 @@ static void begin_reporting(void)
 static void end_reporting(void) { atomic_fetch_add(&mt_events.reading, 1); }
 
 /* Memory that is mapped over part of a watched mapping is not watched, so it does not merge with
- * the rest. Each such "seam" adds mappings. After this many we give the watch up, before the
- * process runs out of them. */
+ * the rest. Each such "seam" adds mappings. After this many seams the watch is ended, so that the
+ * process does not reach its limit on mappings. */
 #define MOST_SEAMS 512
 
 typedef struct {

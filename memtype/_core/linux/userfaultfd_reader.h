@@ -1,5 +1,4 @@
-/* The thread that reads the userfaultfd descriptors and publishes their events, with its start and
- * its end. */
+/* The reader: the thread that reads the userfaultfd descriptors and publishes their events. */
 #ifndef MT_USERFAULTFD_READER_H
 #define MT_USERFAULTFD_READER_H
 
@@ -16,9 +15,9 @@ int mt_userfaultfd_start(void); /* also after the program has closed our descrip
 /* False before the start, in a forked child, and once a call has found our descriptors closed. */
 bool mt_userfaultfd_running(void);
 
-/* Whether an madvise of the last second overlaps `pages` but not `in_use`. The kernel reports one
- * before it takes the pages, and never says when it has, so it may still be under way. One that
- * overlaps bytes which the caller is using must have finished. */
+/* Whether an madvise may still be discarding some of `pages`. The kernel reports an madvise before
+ * it takes the pages and never says when it has finished, so any from the last second counts. One
+ * that overlaps `in_use` does not: the caller is using those bytes, so it must be over. */
 bool mt_userfaultfd_may_be_discarding(mt_range pages, mt_range in_use);
 
 /* The rest is for userfaultfd.c. */
@@ -33,17 +32,18 @@ typedef struct {
     int start_error;
 } mt_event_reader;
 
-/* The thread never waits for this lock: its holder may be in free(), waiting for the thread. */
+/* The reader must never block on this lock. Its holder may be inside free(), waiting for the reader
+ * to take the event of that unmap. */
 extern pthread_mutex_t mt_userfaultfd_lock;
 
 mt_event_reader *mt_running_reader(void); /* or NULL */
 
-/* Stops the reader if the program has closed one of our descriptors, since the barrier needs them.
- * Returns whether the reader is stopped. */
+/* Stops the reader if the program has closed one of our descriptors, since mt_userfaultfd_settle
+ * needs them. Returns whether the reader is stopped. */
 bool mt_reader_stop_if_closed(mt_event_reader *self);
 
-/* Lock held. A mapping that mremap moves takes its watch along. This gives the next address that
- * one has been moved to, or false if there is none. */
+/* Lock held. The kernel goes on watching a mapping that mremap has moved. This gives the new
+ * address of the next such mapping, or returns false if there is none. */
 bool mt_reader_next_move(uint64_t *address);
 
 #endif

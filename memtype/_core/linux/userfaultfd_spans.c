@@ -46,7 +46,7 @@ static void take_out(mt_spans *spans, mt_span *span)
     spans->by_descriptor[span->descriptor]--;
 }
 
-/* Makes `part` forward to `whole`. `part` is freed only when no watch points to it any more. */
+/* Merges `part` into `whole`. `part` is freed only when no watch points to it any more. */
 static void join(mt_span *whole, mt_span *part)
 {
     whole->uses += part->covers_answers && !whole->covers_answers;

@@ -10,15 +10,15 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* The barrier waits for every unmap on its descriptor. With spans spread over several, a busy
- * malloc arena does not hold up hits on other memory. */
+/* mt_userfaultfd_settle waits for every unmap on a watch's descriptor. With spans spread over
+ * several descriptors, a busy malloc arena does not hold up hits on other memory. */
 #define MT_USERFAULTFD_DESCRIPTORS 8
 
 typedef struct mt_span {
     uint64_t first, last;
     unsigned descriptor; /* the one to try first */
     size_t uses;
-    bool covers_answers; /* of `detect`; this counts as one use */
+    bool covers_answers; /* whether `detect` relies on it, which counts as one use */
     /* Set once it is merged into another span, where it counts as one use. */
     struct mt_span *joined_to;
 } mt_span;
