@@ -151,8 +151,20 @@ static __attribute__((noinline)) int detect_before_start(mt_cache *cache, uint64
                : detect_in_full(cache, address, nbytes, out);
 }
 
-/* Handles only the commonest hits, so that they make no call and need no stack frame. A thread that
- * keeps asking about one range gets its saved recent answer. */
+/* Each front table gets its own copy of the code. A loop over them would add a dependent load. */
+static __attribute__((noinline)) int detect_in_fronts(mt_cache *cache, uint64_t address,
+                                                      uint64_t nbytes, memtype_info *out,
+                                                      mt_lane *lane)
+{
+    _Static_assert(MT_FRONTS == 3, "one call for each front");
+    unsigned level = lane->recent.level;
+    return level == MT_FINE ? detect_in_front(cache, address, nbytes, out, lane, MT_FINE)
+           : level == 1     ? detect_in_front(cache, address, nbytes, out, lane, 1)
+                            : detect_in_front(cache, address, nbytes, out, lane, 2);
+}
+
+/* A thread that keeps asking about one range gets its saved recent answer. Everything else is in
+ * other functions, so that this needs no stack frame. */
 static int api_detect(mt_cache *cache, uint64_t address, uint64_t nbytes, memtype_info *out)
 {
     mt_lane *lane = mt_own_lane(&cache->counters);
@@ -167,12 +179,7 @@ static int api_detect(mt_cache *cache, uint64_t address, uint64_t nbytes, memtyp
         if (mt_load(mt_load(cache->activity)->is_off))
             return detect_before_start(cache, address, nbytes, out, recent);
     }
-    /* Each front table gets its own copy of the code. A loop over them would add a dependent
-     * load. */
-    _Static_assert(MT_FRONTS == 3, "one call for each front");
-    return recent->level == MT_FINE ? detect_in_front(cache, address, nbytes, out, lane, MT_FINE)
-           : recent->level == 1     ? detect_in_front(cache, address, nbytes, out, lane, 1)
-                                    : detect_in_front(cache, address, nbytes, out, lane, 2);
+    return detect_in_fronts(cache, address, nbytes, out, lane);
 }
 
 static int api_lookup(mt_cache *cache, uint64_t address, uint64_t nbytes, memtype_info *out)
