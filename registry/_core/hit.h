@@ -44,10 +44,9 @@ mt_inline bool rg_fits(const rg_registry *registry, const rg_region *region, uin
     return first - start < alignment && start + (RG_GET(region->nbytes) - 1) - last < alignment;
 }
 
-/* The commonest hit, fully inlined: default access, on a region that needs no test and has none of
- * the traits in `unless`. In any other case it returns NULL, and has changed nothing. */
-mt_inline rg_region *rg_plain_hit(rg_registry *registry, uint64_t first, uint64_t last,
-                                  unsigned unless)
+/* The commonest hit, fully inlined: default access, on a region that needs no test. In any other
+ * case it returns NULL, and has changed nothing. */
+mt_inline rg_region *rg_plain_hit(rg_registry *registry, uint64_t first, uint64_t last)
 {
     mt_lane *lane = mt_own_lane(&registry->hits);
     if (mt_unlikely(!lane || !rg_is_up_to_date(registry) || mt_load(registry->has_dead)))
@@ -61,8 +60,7 @@ mt_inline rg_region *rg_plain_hit(rg_registry *registry, uint64_t first, uint64_
     uint64_t state = mt_load(region->state);
     if (mt_unlikely(first < RG_GET(region->first) || last > RG_GET(region->last) ||
                     (RG_GET(region->grants) & (RG_MOST | RG_REMOTE_BITS)) != RG_MOST ||
-                    RG_GET(region->traits) & (MT_NEEDS_TEST | unless) ||
-                    !rg_add_reference(region, state)))
+                    RG_GET(region->traits) & MT_NEEDS_TEST || !rg_add_reference(region, state)))
         return NULL;
     mt_store(region->used, lane->ticks = now);
     mt_bump(&lane->counts[region->tally]);

@@ -51,12 +51,11 @@ void rg_take_back(PyObject *leases, PyCFunction exit)
 }
 
 /* Returns the lease once the work on its memory is done. The wait comes last, so that a
- * registration runs beside that work. */
-static PyObject *after_work(Lease *lease, const rg_wanted *wanted, PyObject *wait, how way)
+ * registration runs beside that work. `buffer` is NULL for a bare address. */
+static PyObject *after_work(Lease *lease, const mt_buffer *buffer, PyObject *wait, how way)
 {
     mt_waiter waiter = mt_waiter_for(wait, way != TRY);
-    int ready = rg_cache->buffers->wait(&waiter, wanted->object ? &wanted->buffer : NULL,
-                                        lease->record.answer.kind);
+    int ready = rg_cache->buffers->wait(&waiter, buffer, lease->record.answer.kind);
     rg_count_wait(lease->base->registry, &waiter);
     if (mt_likely(ready > 0))
         return (PyObject *)lease;
@@ -87,7 +86,7 @@ static PyObject *lease_for(Base *base, rg_wanted *wanted, const rg_options *opti
     if (!lease)
         return NULL;
     lease->can_move = wanted->buffer.flags & MT_CAN_MOVE;
-    return after_work(lease, wanted, options->wait, way);
+    return after_work(lease, wanted->object ? &wanted->buffer : NULL, options->wait, way);
 }
 
 static PyObject *locate_and_lease(Base *base, PyObject *target, PyObject *nbytes,
@@ -121,12 +120,13 @@ mt_inline PyObject *acquire(Base *self, PyObject *const *args, Py_ssize_t count,
 {
     uint64_t address, nbytes;
     rg_region *region;
-    if (mt_likely(
-            count == 2 && !names && self->registry && mt_peek_number(args[0], &address) &&
-            mt_peek_number(args[1], &nbytes) &&
-            (region = rg_plain_hit(self->registry, address, address + nbytes - 1, RG_HAS_STREAMS))))
-        return (PyObject *)rg_lease_new(self, region, RG_REFERS, address, nbytes, NULL);
-    return acquire_in_full(self, args, count, names, way);
+    if (mt_unlikely(count != 2 || names || !self->registry || !mt_peek_number(args[0], &address) ||
+                    !mt_peek_number(args[1], &nbytes) ||
+                    !(region = rg_plain_hit(self->registry, address, address + nbytes - 1))))
+        return acquire_in_full(self, args, count, names, way);
+    Lease *lease = rg_lease_new(self, region, RG_REFERS, address, nbytes, NULL);
+    return lease && region->traits & RG_HAS_STREAMS ? after_work(lease, NULL, Py_True, way)
+                                                    : (PyObject *)lease;
 }
 
 PyObject *rg_acquire_from_python(Base *self, PyObject *const *args, Py_ssize_t count,

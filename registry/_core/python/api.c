@@ -80,8 +80,7 @@ mt_inline int acquire_plainly(rg_registry *registry, uint64_t address, uint64_t 
 {
     uint64_t end = address + nbytes;
     rg_region *region;
-    if (mt_likely(!access && end > address &&
-                  (region = rg_plain_hit(registry, address, end - 1, 0))))
+    if (mt_likely(!access && end > address && (region = rg_plain_hit(registry, address, end - 1))))
         return hand_over(region, address, nbytes, out);
     return acquire(registry, address, nbytes, access, out, way);
 }
