@@ -143,6 +143,7 @@ typedef struct {
     mt_fault_mode mode;
     _Atomic uint64_t next; /* a multiple of STEP, so that no two threads share a huge page */
     _Atomic int error;
+    pthread_rwlock_t gate; /* locked for writing until every thread has been created */
 } job;
 
 /* Touches the end of each huge page. Linux zeroes a new huge page towards the address that faulted,
@@ -159,6 +160,8 @@ static void make_huge_pages(uint64_t first, uint64_t last, bool collapse)
 static void *fault_steps(void *argument)
 {
     job *work = argument;
+    pthread_rwlock_rdlock(&work->gate);
+    pthread_rwlock_unlock(&work->gate);
     for (uint64_t at; !work->error && (at = atomic_fetch_add(&work->next, STEP)) <= work->last;) {
         uint64_t first = at > work->first ? at : work->first,
                  last = lower(at + STEP - 1, work->last);
@@ -185,9 +188,13 @@ static int start_threads(pthread_t *threads, uint64_t most, int node, job *work)
     sigset_t all, before; /* the program's signals must go to its own threads */
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
+    /* Mapping a new thread's stack needs the lock that faulting threads hold. If the first thread
+     * started at once, it would do most of the work before the others existed. */
+    pthread_rwlock_wrlock(&work->gate);
     unsigned count = 0;
     while (count < most && !pthread_create(&threads[count], &attributes, fault_steps, work))
         count++;
+    pthread_rwlock_unlock(&work->gate);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     pthread_attr_destroy(&attributes);
     return count;
@@ -195,7 +202,11 @@ static int start_threads(pthread_t *threads, uint64_t most, int node, job *work)
 
 int mt_fault_in(uint64_t first, uint64_t last, mt_fault_mode mode, int node)
 {
-    job work = {.first = first, .last = last, .mode = mode, .next = first - first % STEP};
+    job work = {.first = first,
+                .last = last,
+                .mode = mode,
+                .next = first - first % STEP,
+                .gate = PTHREAD_RWLOCK_INITIALIZER};
     pthread_t threads[MOST_THREADS];
     int count = start_threads(threads, lower(MOST_THREADS, (last - first) / STEP + 1), node, &work);
     if (!count)
