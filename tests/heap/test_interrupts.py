@@ -6,11 +6,13 @@ import itertools
 import random
 import socket
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from memtype.heap import Heap, HeapError, receive, send
+from memtype.heap import Heap, HeapError, alloc, receive, send
 from tests.heap.rigs import ManualQueue, MiB
 from tests.helpers import run_python
 
@@ -130,6 +132,40 @@ def test_threads_never_share_a_block(heap, rig, restless):
     stats = heap.stats()
     assert (stats.allocations, stats.frees, stats.used_bytes) == (1200, 1200, 0)
     assert heap.trim() == stats.mapped_bytes
+
+
+def test_close_shares_its_work_with_no_other_thread(cache, monkeypatch):
+    """If it did, it could return while the other thread was still unmapping a chunk."""
+    forget, callers = type(cache).forget, []
+
+    def forget_while_another_thread_calls(self, *args, **options):
+        if self is cache:
+            callers.append(threading.current_thread())
+            if len(callers) == 1:
+                with ThreadPoolExecutor(1) as pool:
+                    pool.submit(alloc, 1).result()
+        forget(self, *args, **options)
+
+    monkeypatch.setattr(type(cache), "forget", forget_while_another_thread_calls)
+    with Heap(chunk_size=2 * MiB, cache=cache) as heap:
+        heap.alloc(6 * MiB)
+    assert callers == [threading.current_thread()] * 3
+
+
+def test_trim_waits_for_what_the_background_thread_is_giving_back(host, cache, monkeypatch):
+    forget, begun = type(cache).forget, threading.Event()
+
+    def forget_slowly(self, *args, **options):
+        if self is cache:
+            begun.set()
+            time.sleep(0.1)
+        forget(self, *args, **options)
+
+    monkeypatch.setattr(type(cache), "forget", forget_slowly)
+    alloc(64 * MiB, cache=cache)
+    assert begun.wait(10)
+    host.trim()
+    assert cache.ranges() == []
 
 
 def test_threads_import_the_same_chunks(host, cache, restless):

@@ -281,8 +281,14 @@ class Arena(Reservation):
                 block.give_up()
         self.settle()  # places the markers that the next line waits for
         self.backend.synchronize()
-        self.eager = True
-        self.settle()
+        try:
+            self.settle()
+            if not self.live:
+                self._finish()
+        finally:
+            # Only now may other threads help. Otherwise close() could return while one of them is
+            # still unmapping a chunk.
+            self.eager = True
 
     def close_if_unused(self) -> None:
         self.poll(everything=True)
@@ -323,6 +329,7 @@ def sweep(*, thorough: bool = False) -> None:
     """Takes back standalone blocks and those of closed heaps.
 
     `thorough` checks every one that waits, and closes dropped heaps, which waits for their device.
+    It also waits for whatever the collector has begun to give back.
     """
     standalone.poll(everything=thorough)
     for arena in list(reservations):
@@ -330,6 +337,8 @@ def sweep(*, thorough: bool = False) -> None:
             arena.poll(everything=thorough)
         elif thorough and arena.abandoned:
             arena.close_if_unused()
+    if thorough:
+        collector.wait()
 
 
 def _collect_in_background() -> bool:

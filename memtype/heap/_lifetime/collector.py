@@ -16,6 +16,7 @@ from memtype._locks import RLock
 
 ENOUGH = 64 << 20
 _PAUSE = 0.2
+_LONGEST_WAIT = 5.0
 
 
 class Collector:
@@ -32,28 +33,43 @@ class Collector:
         self._exiting = threading.Event()
         self._thread: threading.Thread | None = None
         self._bytes = 0  # announced since the thread's last round
+        self._collecting = False
 
     def watch(self, nbytes: int = ENOUGH) -> None:
-        """Tells the thread that `collect` has this much more memory to check.
-
-        By default the thread starts at once.
-        """
+        """Says that `collect` has this much more memory to check. The default starts the thread."""
         with self._lock:
             self._bytes += nbytes
-            if self._bytes >= ENOUGH and not (self._thread and self._thread.is_alive()):
-                self._thread = threading.Thread(target=self._run, name="memtype-heap", daemon=True)
+            if self._bytes >= ENOUGH and not self._thread:
+                thread = threading.Thread(target=self._run, name="memtype-heap", daemon=True)
                 with contextlib.suppress(RuntimeError):  # no threads: the next call collects
-                    self._thread.start()
+                    thread.start()
+                    self._thread = thread
+
+    def wait(self) -> None:
+        """Lets the thread finish a round that it has begun.
+
+        The wait has a limit, because the thread may be in a registrar that needs the caller's lock.
+        """
+        end = time.monotonic() + _LONGEST_WAIT
+        while self._collecting and time.monotonic() < end and not self._is_caller():
+            time.sleep(0.001)
+
+    def _is_caller(self) -> bool:
+        return self._thread is threading.current_thread()
 
     def _run(self) -> None:
+        with self._lock:
+            if not self._is_caller():  # watch() was interrupted, and will start another thread
+                return
         pause = _PAUSE
         while not self._exiting.wait(pause):
-            self._bytes, began = 0, time.thread_time()
+            self._bytes, self._collecting, began = 0, True, time.thread_time()
             try:
                 more = self._collect()
-            except Exception:
+            except BaseException:
                 logging.getLogger("memtype").warning("giving memory back failed", exc_info=True)
                 more = False
+            self._collecting = False
             # With very many blocks to poll, leave most of the interpreter's time to the program.
             pause = max(_PAUSE, 4 * (time.thread_time() - began))
             with self._lock:
@@ -64,5 +80,5 @@ class Collector:
     def _stop(self) -> None:
         """A driver's own exit handler must not find this thread inside one of its calls."""
         self._exiting.set()
-        if (thread := self._thread) and thread.is_alive():
+        if thread := self._thread:
             thread.join()
