@@ -31,6 +31,36 @@ def regions():
         assert len(model) == ROWS and len(weights.regions) <= (4 if expandable else allocations)
 
 
+def empty_cache():
+    """A dma-buf keeps freed memory from the driver, so ours must close with no call to us."""
+    import torch
+
+    from bench.harness import DmaBufExport
+
+    def returned_after_freeing(register, patience):
+        tensor = torch.empty(2 << 30, dtype=torch.uint8, device="cuda")
+        made = register(tensor[: 1 << 20])
+        taken = torch.cuda.mem_get_info()[0]
+        del tensor
+        torch.cuda.empty_cache()
+        began = time.monotonic()
+        while (returned := torch.cuda.mem_get_info()[0] - taken) < 2 << 30:
+            if time.monotonic() > began + patience:
+                break
+            time.sleep(0.01)
+        print(f"{returned >> 20} MiB came back in {time.monotonic() - began:.2f} s")
+        return returned, made
+
+    registrar = DmaBufExport()
+    returned, fd = returned_after_freeing(
+        lambda view: registrar.register(*memtype.extent(view), memtype.detect(view), None), 0.3
+    )
+    assert returned < 2 << 30
+    registrar.deregister(fd)
+    with Registry(registrar) as reg:
+        assert returned_after_freeing(lambda view: reg.acquire(view).release(), 10)[0] >= 2 << 30
+
+
 def rows_at(address):
     return {f"weight.{number}": (address + number * ROW, ROW) for number in range(ROWS)}
 

@@ -1,6 +1,7 @@
 """Mooncake, and the weight-sync example over each transport."""
 
 import importlib.util
+import itertools
 import os
 import platform
 import shutil
@@ -65,7 +66,8 @@ def test_the_example_on_a_gpu():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("scenario", "expandable"), [("regions", False), ("regions", True), ("sleep_and_wake", False)]
+    ("scenario", "expandable"),
+    [*itertools.product(["regions", "empty_cache"], [False, True]), ("sleep_and_wake", False)],
 )
 def test_a_model_on_a_gpu(scenario, expandable):
     """It compares free GPU memory, so run it alone."""
