@@ -55,7 +55,8 @@ class Registrar(Protocol[Handle]):
     - `overlaps = False`: it is never given a range that overlaps a live one. A view's whole array
       is then registered, with all the access that the memory allows, so that its siblings hit.
     - `holds_owner`: a registration changes how other code's calls behave, so a region lasts only
-      while a lease or a `keep` holds its buffer.
+      while a lease or a `keep` holds its buffer. `info.base` and `info.size` are then those of the
+      whole array that the range lies in or, for a bare address, of the region.
     - `thread_safe = False`: memtype's own thread must not call it, unless `background=True`. To
       bound what stays taken after a free, idle regions then hold at most 64 MiB by default.
     - `single_thread`: the same, and only the thread that registers may call it.

@@ -76,6 +76,32 @@ static bool is_acceptable(rg_registry *registry, const rg_request *request, rg_c
                    most);
 }
 
+/* A region stays inside its answer, and the cache may hold one buffer of host memory as several
+ * entries. So where a whole keep or array is to be one region, ask about all of it. */
+static bool identify_whole(rg_registry *registry, rg_request *request, rg_call *call)
+{
+    if (!(registry->registrar.flags & (MEMTYPE_EXACT | MEMTYPE_NO_OVERLAP)) ||
+        rg_cache->kind(request->answer.kind)->type != MEMTYPE_HOST)
+        return true;
+    rg_lock(registry);
+    mt_interval *kept =
+        mt_intervals_next(&registry->keeps.live, NULL, request->first, request->last);
+    rg_span whole = kept ? (rg_span){kept->first, kept->last} : request->owner;
+    rg_unlock(registry);
+    if (!kept && !(whole.last && rg_forbids_overlap(registry)))
+        return true;
+    mt_answer answer;
+    struct _object *error = NULL;
+    int status = rg_cache->identify(registry->cache, whole.first, whole.last, &answer, &error);
+    if (status < 0)
+        return rg_fail_with_status(call, status, error);
+    if (error)
+        rg_py_services->discard(error); /* it only says why the type is UNKNOWN */
+    if (!status && answer.kind == request->answer.kind)
+        request->answer = answer;
+    return true;
+}
+
 bool rg_identify(rg_work *work)
 {
     rg_registry *registry = work->registry;
@@ -89,7 +115,8 @@ bool rg_identify(rg_work *work)
         if (status)
             return rg_fail_with_status(work->call, status, error);
     }
-    if (!is_acceptable(registry, request, work->call))
+    if (!is_acceptable(registry, request, work->call) ||
+        !identify_whole(registry, request, work->call))
         return false;
     rg_sync(registry);
     rg_sweep_span(registry, (rg_span){request->first, request->last});
@@ -131,6 +158,10 @@ bool rg_enter_plan(rg_work *work)
     RG_SET(region->published, request->publish);
     region->keys = (memtype_keys){.address = aligned.first};
     region->answer = request->answer;
+    if (registry->settings.holds_owner) { /* see `holds_owner` in Registrar's docstring */
+        rg_span array = request->owner.last ? request->owner : plan->span;
+        region->answer.base = array.first, region->answer.size = array.last - array.first + 1;
+    }
     region->for_peers = request->needs & RG_REMOTE_BITS;
     region->tally = (uint8_t)rg_tally(registry, &request->answer);
     region->keep_id = plan->keep ? plan->keep->id : 0;

@@ -223,9 +223,12 @@ static void widen(rg_registry *registry, const rg_request *request, rg_span boun
     const memtype_info *info = rg_cache->kind(request->answer.kind);
     const rg_span narrow = plan->span;
     bool is_exact = registry->registrar.flags & MEMTYPE_EXACT;
-    /* A wider region would affect memory that no lease holds. */
-    if (registry->settings.holds_owner && !plan->keep)
+    /* The region must not affect memory that no lease holds. Nothing holds a bare address's. */
+    if (registry->settings.holds_owner && !plan->keep) {
+        if (request->array)
+            cover_run(registry, request, bounds, plan);
         return;
+    }
     if (is_exact && !registry->settings.holds_owner)
         return;
     bool is_allocation = info->type == MEMTYPE_DEVICE || info->origin == MEMTYPE_ORIGIN_VMM;

@@ -3,20 +3,22 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterable, Sequence
+import time
 from dataclasses import dataclass, field
 
 from sortedcontainers import SortedDict
 
-from memtype import DriverError, MemInfo, UnavailableError
-from memtype.support import GpuName, Pinning, pinning_vendors, readonly, vendor
-from registry import Access
+from memtype import Cache, DriverError, Guard, MemInfo, UnavailableError
+from memtype.support import GpuName, Pinning, pinning_vendors, readonly, vendor, vouch
+from registry import Access, RegistrationError, Registry
 from registry.registrars._copies import watch_for_copies
 from registry.registrars._locking import locked, locked_or_postponed
 from registry.registrars._refusals import why_no_pages
 from registry.registrars._shared import CPU_TYPES
 
 BACKENDS = pinning_vendors()
+PATIENCE = 2.0
+"""How many seconds to wait for other threads to release a pin that is in the way."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +31,11 @@ class Pin:
     """Whether the GPU may write them."""
     read_only: bool = field(repr=False)
     """Whether they are mapped for reading only."""
+    array: tuple[int, int] = field(repr=False)
+    """The address and size of the whole array that they lie in."""
+    cache: Cache | None = field(repr=False)
+    """What can tell whether their pages have been replaced."""
+    thread: int = field(default_factory=threading.get_ident, repr=False)
 
 
 class GpuHost:
@@ -38,15 +45,19 @@ class GpuHost:
     to the primary context of `device` (default: this thread's device, or else 0).
 
     Pinning changes how every library in the process copies those bytes. So a range is never
-    widened, and is unpinned at its last release unless it is under `Registry.keep`. Ranges that
-    overlap share one pin. So do ranges that touch, unless the program has other threads.
-    Memory that someone else has pinned, even in part, is left as it is.
+    widened, and is unpinned at its last release unless it is under `Registry.keep`. Memory that
+    someone else has pinned, even in part, is left as it is.
+
+    Ranges that overlap share one pin, as do touching parts of one array. A pin cannot be resized
+    safely while the program has other threads. A range that lies partly inside one then waits up to
+    two seconds for it to end, and is refused if it does not.
     """
 
     types = CPU_TYPES
     alignment = 1
     exact = True
     holds_owner = True
+    _cache: Cache | None = None
 
     def __init__(self, backend: GpuName | None = None, *, device: int | None = None) -> None:
         if backend is not None and backend not in BACKENDS:
@@ -67,50 +78,65 @@ class GpuHost:
             return
         raise UnavailableError("GpuHost needs a GPU. " + " ".join(reasons))
 
+    def _serve(self, registry: Registry) -> None:
+        """Each registry that is made with this registrar calls this."""
+        self._cache = registry._cache
+
     def register(self, address: int, nbytes: int, info: MemInfo, access: Access) -> Pin:
-        return self.register_many([(address, nbytes)], info, access)[0]
+        writes = bool(access & (Access.WRITE | Access.REMOTE_WRITE))
+        read_only = not writes and readonly(address, nbytes)
+        array = (info.base, info.size) if info.size else (address, nbytes)
+        handle = Pin(address, nbytes, writes, read_only, array, self._cache)
+        copied = watch_for_copies(address, nbytes)
+        deadline = time.monotonic() + PATIENCE
+        while run := locked(self._pins.lock, self._pins.add, handle, self._device):
+            is_own = any(member.thread == handle.thread for member in run.members)
+            if is_own or not run.ended.wait(deadline - time.monotonic()):
+                raise RegistrationError(
+                    f"The {nbytes} bytes at {address:#x} overlap a pin of {run.end - run.start} "
+                    f"bytes at {run.start:#x} that is in use. The driver cannot extend a pin while "
+                    "other threads may be copying from it. Release its leases first, or hold "
+                    "`reg.keep(array)` on the whole array round them all."
+                )
+        self.copied_bytes += copied() if copied else 0
+        return handle
 
     def deregister(self, handle: Pin) -> None:
-        locked_or_postponed(self._pins.lock, self._pins.remove_one, handle)
-
-    def register_many(
-        self, ranges: Sequence[tuple[int, int]], info: MemInfo, access: Access
-    ) -> list[Pin]:
-        """Pins touching ranges with one driver call.
-
-        Registered one by one, each would remake the pin.
-        """
-        writes = bool(access & (Access.WRITE | Access.REMOTE_WRITE))
-        handles = [Pin(*each, writes, not writes and readonly(*each)) for each in ranges]
-        watches = [watch for each in ranges if (watch := watch_for_copies(*each))]
-        locked(self._pins.lock, self._pins.add, handles, self._device)
-        self.copied_bytes += sum(copied() for copied in watches)
-        return handles
-
-    def deregister_many(self, handles: Sequence[Pin]) -> None:
-        """Skips the handles that have already ended."""
-        locked_or_postponed(self._pins.lock, self._pins.remove, handles)
+        locked_or_postponed(self._pins.lock, self._pins.remove, handle)
 
 
 @dataclass(eq=False)
 class _Run:
-    """One pin in the driver, over handles that touch or overlap each other."""
+    """One pin in the driver, and the handles that share it."""
 
     start: int
     end: int
     members: list[Pin]
     device: int
-    read_only: bool
+    writable: bool
+    guard: Guard | None
+    """None if its pages cannot be watched."""
+    ended: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def is_stale(self) -> bool:
+        return self.guard is not None and not self.guard.valid
+
+    def covers(self, pin: Pin) -> bool:
+        inside = self.start <= pin.address and pin.address + pin.nbytes <= self.end
+        return inside and (self.writable or not pin.writes)
 
 
 class _Pins:
     """Our pins in one driver, for the whole process.
 
     The driver refuses a pin that overlaps another, and fails a copy that runs from one pin into
-    the next. So handles that touch or overlap share one pin, made anew when their union changes.
+    the next. So handles that overlap or touch should share one pin. The driver cannot resize a pin
+    either: it has to be ended and made again.
 
-    But a copy that another thread starts while its pin is being remade can fault, which destroys
-    the context. So handles that only touch are joined only while there is no other thread.
+    A copy that another thread starts at that moment can fault, which destroys the context. So while
+    there are other threads, a pin stays as it is until its last handle ends. The one exception is a
+    pin whose pages have been replaced, which would send old bytes.
     """
 
     def __init__(self, calls: Pinning) -> None:
@@ -123,60 +149,68 @@ class _Pins:
         self._live: set[Pin] = set()
         self._runs: SortedDict[int, _Run] = SortedDict()
 
-    def add(self, handles: list[Pin], device: int) -> None:
-        join = _is_only_thread()
-        # Even a pin that already covers a range is remade: its pages may have been unmapped.
-        old = self._runs_at(handles, touching=join)
-        others, new = [member for run in old for member in run.members], set(handles)
+    def add(self, handle: Pin, device: int) -> _Run | None:
+        """Pins a handle's bytes, or else returns a run that must end first."""
+        alone, shared = _is_only_thread(), None
+        for run in self._runs_at(handle):
+            # Pages that cannot be watched may have been replaced, so pin them anew if that is safe.
+            if run.is_stale or (alone and not run.guard):
+                continue
+            if run.covers(handle):
+                shared = run
+            elif not alone:
+                return run
+        old = [] if shared else self._runs_at(handle, touching=alone)
+        others = [member for run in old for member in run.members]
         try:
-            self._live |= new
+            self._live.add(handle)
+            if shared:
+                shared.members.append(handle)
+                return None
             for run in old:
                 self._unpin(run)
-            for group in _groups([*others, *handles], join):
-                if len(group) > 1 and self._try_pin(group, device):
-                    continue
-                # A neighbour's memory may be gone, which must not fail the new handles.
-                for handle in filter(new.__contains__, group):
-                    self._pin([handle], device)
-                self._restore([member for member in group if member not in new], device)
+            group = next(each for each in _groups([*others, handle], alone) if handle in each)
+            # A neighbour's memory may be gone, which must not fail the new handle.
+            if len(group) == 1 or not self._try_pin(group, device):
+                self._pin([handle], device)
+            self._restore(others, device)
         except BaseException:
-            self._live -= new
-            for run in self._runs_at([*others, *handles]):
-                self._unpin(run)
+            if handle in self._live:
+                self.remove(handle)
             self._restore(others, device)
             raise
+        return None
 
-    def remove_one(self, handle: Pin) -> None:
+    def remove(self, handle: Pin) -> None:
         if handle not in self._live:
             raise ValueError(f"{handle} is not registered in this process.")
-        self.remove([handle])
-
-    def remove(self, handles: Sequence[Pin]) -> None:
-        self._live.difference_update(handles)
-        for run in self._runs_at(handles):
+        self._live.remove(handle)
+        for run in self._runs_at(handle):
             run.members = [member for member in run.members if member in self._live]
+            if run.members and not run.is_stale and not _is_only_thread():
+                continue
             needed = [_bounds(group) for group in _groups(run.members, touching=True)]
             if needed != [(run.start, run.end)]:
                 self._unpin(run)
                 self._restore(run.members, run.device)
 
-    def _runs_at(self, handles: Iterable[Pin], touching: bool = False) -> list[_Run]:
-        """The runs that the handles overlap and, with `touching`, those that they would join."""
-        found: dict[_Run, None] = {}
-        for handle in handles:
-            start, end = _bounds([handle])
-            for run in map(self._runs.get, self._runs.irange(maximum=end, reverse=True)):
-                if run.end < start:
-                    break
-                overlaps = run.start < end and start < run.end
-                if overlaps or (touching and run.read_only == handle.read_only):
-                    found[run] = None
-        return list(found)
+    def _runs_at(self, handle: Pin, touching: bool = False) -> list[_Run]:
+        """The runs that a handle overlaps and, with `touching`, those that it would join."""
+        start, end = _bounds([handle])
+        found = []
+        for run in map(self._runs.get, self._runs.irange(maximum=end, reverse=True)):
+            if run.end < start:
+                break
+            overlaps = run.start < end and start < run.end
+            if overlaps or (touching and any(_may_join(handle, pin) for pin in run.members)):
+                found.append(run)
+        return found
 
     def _pin(self, members: list[Pin], device: int) -> bool:
         """Pins the union of `members`. False if another pin is in the way."""
         start, end = _bounds(members)
-        writes = any(member.writes for member in members)
+        writes, writable = any(member.writes for member in members), True
+        guard = members[0].cache and vouch(members[0].cache, start, end - start)
         try:
             try:
                 ours = self._calls.pin(start, end - start, device)
@@ -185,11 +219,13 @@ class _Pins:
                     raise
                 # A read-only pin is only a fallback: it would break other code's copies into
                 # writable memory.
+                writable = False
                 ours = self._calls.pin(start, end - start, device, read_only=True)
         except DriverError as error:
             raise DriverError(f"{error}. {why_no_pages(start, end - start, writes)}") from None
         if ours:
-            self._runs[start] = _Run(start, end, members, device, members[0].read_only)
+            watched = guard if isinstance(guard, Guard) else None
+            self._runs[start] = _Run(start, end, members, device, writable, watched)
         return ours
 
     def _try_pin(self, members: list[Pin], device: int) -> bool:
@@ -199,7 +235,8 @@ class _Pins:
 
     def _restore(self, members: list[Pin], device: int) -> None:
         """Pins again what it can. Copies of unpinned memory still work, only more slowly."""
-        for group in _groups(members, _is_only_thread()):
+        unpinned = [member for member in members if not self._runs_at(member)]
+        for group in _groups(unpinned, _is_only_thread()):
             with contextlib.suppress(MemoryError):
                 if not self._try_pin(group, device) and len(group) > 1:
                     for member in sorted(group, key=lambda pin: -pin.nbytes):
@@ -208,6 +245,7 @@ class _Pins:
     def _unpin(self, run: _Run) -> None:
         self._calls.unpin(run.start, run.device)
         del self._runs[run.start]
+        run.ended.set()
 
 
 def _bounds(members: list[Pin]) -> tuple[int, int]:
@@ -220,15 +258,21 @@ def _is_only_thread() -> bool:
     return all(t.ident == this or t.name.startswith("memtype") for t in threading.enumerate())
 
 
-def _groups(members: list[Pin], touching: bool) -> list[list[Pin]]:
-    """Splits handles into the sets that overlap, or with `touching` touch, directly or not.
+def _may_join(a: Pin, b: Pin) -> bool:
+    """Whether two handles should share a pin if they touch.
 
-    Read-only memory does not join writable memory that it only touches: the pin would be read-only.
+    Separate arrays do not, since one could be freed while the pin lasts for the other. Nor does
+    read-only memory join writable memory: the pin would be read-only.
     """
+    return a.array == b.array and a.read_only == b.read_only
+
+
+def _groups(members: list[Pin], touching: bool) -> list[list[Pin]]:
+    """Splits handles into the sets that overlap, or with `touching` touch, directly or not."""
     groups: list[list[Pin]] = []
     end = -1
     for pin in sorted(members, key=lambda pin: pin.address):
-        joins = touching and pin.address == end and pin.read_only == groups[-1][-1].read_only
+        joins = touching and pin.address == end and _may_join(pin, groups[-1][-1])
         if pin.address >= end and not joins:
             groups.append([])
         groups[-1].append(pin)

@@ -1,7 +1,8 @@
+import ctypes
 import mmap
 import random
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -10,14 +11,14 @@ from memtype import DriverError, MemInfo, MemType
 from memtype._vendors.cuda import api, pinning
 from memtype._vendors.cuda.api import call
 from registry import Access, RegistrationError, Registry
-from registry.registrars import GpuHost
+from registry.registrars import GpuHost, _gpu_host
 from tests.helpers import PAGE, libc, map_pages, run_python
 from tests.registrars.contract import Contract, scramble
 from tests.registrars.gpu import allocated, attribute, is_pinned, through_the_gpu
 from tests.standins import cuda as standin
 
 pytestmark = pytest.mark.usefixtures("context")
-HOST, RW = MemInfo(MemType.HOST), Access.READ | Access.WRITE
+RW = Access.READ | Access.WRITE
 
 
 class GpuWire:
@@ -54,8 +55,21 @@ class TestContract(Contract):
     pass
 
 
-def pin(address, nbytes):
-    return GpuHost().register(address, nbytes, HOST, RW)
+@pytest.fixture
+def other_thread():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        yield pool
+
+
+def pin(address, nbytes, access=RW):
+    """Pins a part of one array that spans all memory."""
+    return GpuHost().register(address, nbytes, MemInfo(MemType.HOST, 0, 1 << 62), access)
+
+
+def identity(lease):
+    """Changes whenever the pin under a lease is made anew."""
+    return attribute("BUFFER_ID", lease.address)
 
 
 def test_a_range_is_exact_to_the_byte(reg, pages):
@@ -106,25 +120,97 @@ def test_a_copy_runs_over_the_seams_of_four_touching_leases(reg, alone, order):
         lease.release()
 
 
-def test_beside_another_thread_a_neighbours_lease_leaves_a_pin_in_place(reg, alone):
+def test_separate_arrays_that_touch_have_a_pin_each(reg, alone, pages):
+    low, high = [(ctypes.c_char * PAGE).from_address(pages.part(n, 8)[0]) for n in (0, 1)]
+    with reg.acquire(low) as held:
+        before = identity(held)
+        with reg.acquire(high), reg.acquire(*pages.part(2, 3)), reg.acquire(*pages.part(3, 4)):
+            starts = {attribute("RANGE_START_ADDR", pages.part(n, 8)[0]) for n in range(4)}
+        assert identity(held) == before and len(starts) == 4
+
+
+def test_beside_another_thread_a_neighbours_lease_leaves_a_pin_in_place(reg, other_thread):
     pool = np.ones((4, 10_000), np.uint8)
-    with ThreadPoolExecutor(1) as other, reg.acquire(pool[1]) as held:
-        identity = attribute("BUFFER_ID", held.address)
-        other.submit(lambda: reg.acquire(pool[0]).release()).result()
+    with reg.acquire(pool[1]) as held:
+        before = identity(held)
+        other_thread.submit(lambda: reg.acquire(pool[0]).release()).result()
         reg.acquire_many([pool[2], pool[3]]).release()
-        assert attribute("BUFFER_ID", held.address) == identity
+        assert identity(held) == before
+
+
+def test_beside_another_thread_a_pin_is_never_extended(reg, other_thread):
+    pool = np.ones(40_000, np.uint8)
+    with reg.acquire(pool[:20_000]) as held:
+        before = identity(held)
+        with pytest.raises(RegistrationError, match=r"reg\.keep"):
+            reg.acquire(pool[10_000:])
+        assert identity(held) == before and not is_pinned(pool[20_000:].ctypes.data)
+    with reg.keep(pool), reg.acquire(pool[:20_000]), reg.acquire(pool[10_000:]):
+        assert through_the_gpu(pool.ctypes.data, pool.nbytes) == pool.tobytes()
+
+
+def test_a_lease_waits_for_another_threads_pin_to_end(reg, other_thread, monkeypatch):
+    pool = np.ones(40_000, np.uint8)
+    held = reg.acquire(pool[:20_000])
+    before = identity(held)
+    with monkeypatch.context() as patch, pytest.raises(RegistrationError, match="in use"):
+        patch.setattr(_gpu_host, "PATIENCE", 0.01)
+        other_thread.submit(reg.acquire, pool[10_000:]).result()
+    waiting = other_thread.submit(reg.acquire, pool[10_000:])
+    assert not wait([waiting], 0.05).done and identity(held) == before
+    held.release()
+    with waiting.result() as lease:
+        assert through_the_gpu(lease.address, lease.nbytes) == pool[10_000:].tobytes()
+
+
+def test_beside_another_thread_the_rows_of_a_batch_may_overlap(reg, other_thread):
+    pool = np.ones(40_000, np.uint8)
+    with reg.acquire_many([pool[:100], pool[10_000:], pool[:20_000]]):
+        assert through_the_gpu(pool.ctypes.data, pool.nbytes) == pool.tobytes()
+
+
+def test_beside_another_thread_a_range_inside_a_pin_shares_it(pages, other_thread):
+    outer = pin(*pages.range)
+    before = identity(outer)
+    inner = pin(*pages.part(2, 4))
+    GpuHost().deregister(outer)
+    assert identity(inner) == before
+    GpuHost().deregister(inner)
+    assert not GpuWire().holds(*pages.range)
+
+
+def test_a_joined_pin_stays_whole_once_its_leases_may_be_with_other_threads(reg, alone):
+    pool = np.ones((4, 10_000), np.uint8)
+    *leases, last = [reg.acquire(row) for row in pool]
+    before = identity(last)
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(lambda lease: lease.release(), leases))
+        assert identity(last) == before
+        last.release()
+        assert not GpuWire().holds(pool.ctypes.data, pool.nbytes)
+
+
+def test_beside_another_thread_new_pages_under_a_held_pin_are_pinned_anew(pages, other_thread):
+    with Registry(GpuHost()) as reg, reg.acquire(*pages.range) as old:
+        before = identity(old)
+        pages.map_over()
+        pages.fill(b"n")
+        with reg.acquire(*pages.part(1, 3)) as new:
+            assert identity(new) != before
+            assert through_the_gpu(new.address, new.nbytes) == b"n" * new.nbytes
 
 
 def test_read_only_memory_does_not_join_the_writable_memory_that_it_touches(pages, alone):
     assert libc.mprotect(*pages.part(4, 8), mmap.PROT_READ) == 0
-    registrar, parts = GpuHost(), [pages.part(first, first + 2) for first in (0, 2, 4, 6)]
-    handles = [registrar.register(*part, HOST, Access.READ) for part in parts]
+    parts = [pages.part(first, first + 2) for first in (0, 2, 4, 6)]
+    handles = [pin(*part, Access.READ) for part in parts]
     starts = [attribute("RANGE_START_ADDR", address) for address, _ in parts]
-    registrar.deregister_many(handles)
+    for handle in handles:
+        GpuHost().deregister(handle)
     assert starts == [parts[0][0]] * 2 + [parts[2][0]] * 2
 
 
-def test_many_touching_ranges_are_pinned_and_unpinned_in_one_call(pages, alone, monkeypatch):
+def test_a_batch_of_touching_rows_is_pinned_and_unpinned_in_one_call(reg, monkeypatch):
     calls = []
 
     def counted(name):
@@ -133,18 +219,18 @@ def test_many_touching_ranges_are_pinned_and_unpinned_in_one_call(pages, alone, 
 
     for name in ("pin", "unpin"):
         monkeypatch.setattr(pinning, name, counted(name))
-    ranges = [(pages.address + 32 * row, 32) for row in range(1000)]
-    handles = GpuHost().register_many(ranges, HOST, Access.WRITE)
-    assert through_the_gpu(pages.address, 32_000) == b"a" * 32_000
-    GpuHost().deregister_many(handles)
-    assert calls == ["pin", "unpin"] and not GpuWire().holds(*pages.range)
+    pool = np.ones((1002, 32), np.uint8)
+    with reg.acquire_many(list(pool[1:-1])):
+        assert through_the_gpu(pool[1].ctypes.data, 32_000) == pool[1:-1].tobytes()
+        assert not is_pinned(pool[0].ctypes.data) and not is_pinned(pool[-1].ctypes.data)
+    assert calls == ["pin", "unpin"] and not is_pinned(pool[1].ctypes.data)
 
 
-def test_a_batch_that_fails_leaves_the_pins_as_they_were(pages):
+def test_a_pin_that_fails_leaves_its_neighbours_as_they_were(pages, alone):
     held = pin(*pages.part(0, 1))
     libc.munmap(*pages.part(6, 7))
     with pytest.raises(DriverError, match="unmapped"):
-        GpuHost().register_many([pages.part(1, 2), pages.part(3, 4), pages.part(5, 8)], HOST, RW)
+        pin(*pages.part(1, 8))
     assert [is_pinned(pages.part(page, 8)[0]) for page in (0, 1, 3, 5)] == [True] + [False] * 3
     GpuHost().deregister(held)
 
@@ -162,7 +248,7 @@ def test_a_foreign_pin_is_never_undone(reg, pages, theirs):
     assert not GpuWire().holds(*pages.range)
 
 
-def test_a_range_between_our_pin_and_a_foreign_one_harms_neither(pages):
+def test_a_range_between_our_pin_and_a_foreign_one_harms_neither(pages, alone):
     ours = pin(*pages.part(0, 3))
     call("cuMemHostRegister", *pages.part(5, 8), 0)
     GpuHost().deregister(pin(*pages.part(2, 6)))
@@ -193,7 +279,7 @@ def test_the_successor_of_a_dropped_array_sends_its_own_bytes(wire, reg):
         del array
 
 
-def test_new_pages_under_a_held_pin_are_pinned_anew(pages):
+def test_pages_that_cannot_be_watched_are_pinned_anew_under_a_held_pin(pages, alone):
     old = pin(*pages.range)
     identity = attribute("BUFFER_ID", pages.address)
     pages.map_over()
@@ -252,7 +338,7 @@ def test_running_out_evicts_idle_pins(reg):
 
 
 @pytest.mark.standin
-def test_a_failed_pin_leaves_the_one_that_it_overlaps(pages):
+def test_a_failed_pin_leaves_the_one_that_it_overlaps(pages, alone):
     held = pin(*pages.part(0, 4))
     with standin.failing("cuMemHostRegister", api.OUT_OF_MEMORY, 1), pytest.raises(MemoryError):
         pin(*pages.part(2, 8))
@@ -292,7 +378,7 @@ def test_a_naive_pin_sends_old_bytes(pages):
 
 
 @pytest.mark.gpu
-def test_a_copy_in_flight_survives_an_overlapping_pin(reg):
+def test_a_copy_in_flight_survives_an_overlapping_pin(reg, alone):
     torch = pytest.importorskip("torch")
     host = torch.arange(1 << 22)
     first = host[: 3 << 20]
@@ -322,6 +408,27 @@ def test_threads_copy_their_own_rows_of_one_pool(reg):
 
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(wrong_copies, range(4))) == [0] * 4
+
+
+@pytest.mark.gpu
+def test_threads_copy_overlapping_windows_of_one_pool(reg):
+    torch = pytest.importorskip("torch")
+    pool = torch.arange(5 << 18, dtype=torch.int32)
+
+    def wrong_copies(thread):
+        rng, wrong = random.Random(thread), 0
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for _ in range(100):
+                first = rng.randrange(4)
+                window = pool[first << 18 : (first + rng.randrange(1, 3)) << 18]
+                with reg.acquire(window):
+                    for _ in range(5):
+                        wrong += not window.to("cuda", non_blocking=True).cpu().equal(window)
+        return wrong
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(wrong_copies, range(4))) == [0] * 4
+    assert not pool.is_pinned()
 
 
 @pytest.mark.gpu

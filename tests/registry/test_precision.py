@@ -74,6 +74,18 @@ def test_one_row_does_not_hit_a_region_that_is_in_anothers_way(strict, make, sec
         assert batch.valid
 
 
+@pytest.mark.parametrize("kept", [False, True])
+def test_a_buffer_that_the_cache_holds_in_parts_is_registered_whole(make, registrar, kept):
+    registrar.exact, registrar.holds_owner, registrar.overlaps = kept, kept, kept
+    memory = mmap.mmap(-1, 8 * PAGE, flags=mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_DONTDUMP, 4 * PAGE, 4 * PAGE)  # splits the mapping
+    pool, reg = np.frombuffer(memory, np.uint8), make()
+    if kept:
+        reg.keep(pool)
+    with reg.acquire(pool[:100]) as first, reg.acquire(pool[50:]) as rest:
+        assert rest.region_id == first.region_id
+
+
 @pytest.mark.parametrize("strict", ["overlaps"], indirect=True)
 class TestWithoutOverlaps:
     def test_sibling_views_share_their_arrays_region(self, strict, make, registrar):

@@ -126,9 +126,9 @@ static bool find_owner(rg_registry *registry, rg_request *request, const rg_want
         return true;
     uint64_t start = view->address, end = start + view->nbytes;
     bool may_widen = !rg_key_bits(registry, request->needs) && !request->publish &&
-                     !registry->settings.holds_owner &&
                      !(registry->registrar.flags & MEMTYPE_EXACT);
-    if (may_widen && wanted->object && !read_bounds(wanted, &start, &end))
+    if ((may_widen || registry->settings.holds_owner) && wanted->object &&
+        !read_bounds(wanted, &start, &end))
         return false;
     /* An extension may give an array any object as its base. */
     bool contains = start <= request->first && request->last < end;
