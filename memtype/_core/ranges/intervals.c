@@ -15,6 +15,11 @@ static bool before(const mt_interval *a, const mt_interval *b)
     return a->last != b->last ? a->last < b->last : (uintptr_t)a < (uintptr_t)b;
 }
 
+mt_inline mt_interval **side_for(const mt_interval *node, mt_interval *tree)
+{
+    return before(node, tree) ? &tree->left : &tree->right;
+}
+
 static mt_interval *updated(mt_interval *node)
 {
     node->highest_last = node->last;
@@ -56,7 +61,7 @@ void mt_intervals_add(mt_intervals *set, mt_interval *node)
     for (uint64_t own = priority(node); *link && priority(*link) > own;) {
         if ((*link)->highest_last < node->last)
             (*link)->highest_last = node->last;
-        link = before(node, *link) ? &(*link)->left : &(*link)->right;
+        link = side_for(node, *link);
     }
     split(*link, node, &node->left, &node->right);
     *link = updated(node);
@@ -66,27 +71,34 @@ static mt_interval *without(mt_interval *tree, mt_interval *node)
 {
     if (tree == node)
         return joined(node->left, node->right);
-    mt_interval **side = before(node, tree) ? &tree->left : &tree->right;
+    mt_interval **side = side_for(node, tree);
     *side = without(*side, node);
     return tree->highest_last == node->last ? updated(tree) : tree;
 }
 
 void mt_intervals_remove(mt_intervals *set, mt_interval *node)
 {
-    set->root = without(set->root, node);
+    /* A subtree that reaches further than the node keeps its `highest_last`. */
+    mt_interval **link = &set->root;
+    while (*link != node && (*link)->highest_last > node->last)
+        link = side_for(node, *link);
+    *link = without(*link, node);
 }
 
-static mt_interval *search(mt_interval *tree, const mt_interval *after, uint64_t starts_by,
-                           uint64_t reaches)
+mt_inline bool has_reach(const mt_interval *tree, uint64_t reaches)
 {
-    for (; tree && tree->highest_last >= reaches; tree = tree->right) {
-        if (after && !before(after, tree))
-            continue;
-        mt_interval *found = search(tree->left, after, starts_by, reaches);
-        if (found || tree->first > starts_by)
-            return found;
-        if (tree->last >= reaches)
+    return tree && tree->highest_last >= reaches;
+}
+
+static mt_interval *lowest(mt_interval *tree, uint64_t starts_by, uint64_t reaches)
+{
+    while (has_reach(tree, reaches)) {
+        if (tree->first > starts_by || has_reach(tree->left, reaches))
+            tree = tree->left;
+        else if (tree->last >= reaches)
             return tree;
+        else
+            tree = tree->right;
     }
     return NULL;
 }
@@ -94,7 +106,20 @@ static mt_interval *search(mt_interval *tree, const mt_interval *after, uint64_t
 mt_interval *mt_intervals_next(const mt_intervals *set, const mt_interval *after,
                                uint64_t starts_by, uint64_t reaches)
 {
-    return search(set->root, after, starts_by, reaches);
+    if (!after)
+        return lowest(set->root, starts_by, reaches);
+    /* On the way down to `after`, find the lowest later node that reaches far enough, either itself
+     * or in its right subtree. */
+    mt_interval *later = NULL;
+    for (mt_interval *tree = set->root; has_reach(tree, reaches);) {
+        bool is_later = before(after, tree);
+        if (is_later && (tree->last >= reaches || has_reach(tree->right, reaches)))
+            later = tree;
+        tree = is_later ? tree->left : tree->right;
+    }
+    if (!later || later->first > starts_by)
+        return NULL;
+    return later->last >= reaches ? later : lowest(later->right, starts_by, reaches);
 }
 
 mt_interval *mt_intervals_from(const mt_intervals *set, uint64_t address)
