@@ -395,6 +395,52 @@ def test_detect_on_a_file_mapping_is_still_a_hit():
     """)
 
 
+def test_the_kernel_is_not_asked_about_the_newest_mapping():
+    run("""
+        import resource
+        from tests.seccomp import refuse_procmap_query
+        cache = Cache(drivers=["host"])
+        assert cache.guard(map_pages(MIB, at=1 << 37), MIB)  # the first one here calls malloc
+        refuse_procmap_query()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))  # so /proc/self/maps cannot be read
+        address = map_pages(MIB - 1, at=1 << 37)
+        info = cache.detect(address, 8)
+        assert (info.type, info.base, info.size) == (memtype.MemType.HOST, address, MIB)
+        guard = cache.guard(address, MIB)
+        assert guard.valid
+        unmap(address, MIB)
+        assert not guard.valid
+    """)
+
+
+def test_the_newest_mapping_is_never_taken_for_what_it_was():
+    run("""
+        from registry import Access, Registry
+
+        class Accesses:
+            def register(self, address, nbytes, info, access): return access
+            def deregister(self, handle): pass
+
+        cache, reg, file = memtype.default_cache(), Registry(Accesses()), memfd_create("pages")
+        assert hears(cache)
+        for change in (
+            lambda address: unmap(address, PAGE),
+            lambda address: libc.mprotect(address, PAGE, 0),
+            lambda address: map_pages(PAGE, at=address, prot=0),
+        ):
+            address = map_pages(PAGE, at=1 << 37)
+            change(address)
+            assert cache.detect(address, 8).type is memtype.MemType.UNKNOWN
+        with reg.acquire(map_pages(PAGE, at=1 << 37, prot=mmap.PROT_READ), 8) as lease:
+            assert lease.handle == Access.READ
+        for flags in (mmap.MAP_SHARED, mmap.MAP_PRIVATE):
+            os.ftruncate(file, PAGE)
+            guard = cache.guard(map_pages(PAGE, at=1 << 37, flags=flags, fd=file), PAGE)
+            os.ftruncate(file, 0)
+            assert not (guard and guard.valid)
+    """)
+
+
 def test_many_small_buffers_need_few_looks_at_the_mappings():
     """Before Linux 6.11 each look reads all of /proc/self/maps."""
     run("""

@@ -239,6 +239,9 @@ def test_an_address_that_the_library_has_unmapped_is_not_host(tmp_path):
         assert memtype.detect(address, 8).type is memtype.MemType.HOST
         assert library.unmap(ctypes.c_void_p(address), 64 * MIB) == 0
         assert memtype.detect(address, 8).type is memtype.MemType.UNKNOWN
+        address = map_pages(MIB)  # the same, if it goes before its first detect
+        assert library.unmap(ctypes.c_void_p(address), MIB) == 0
+        assert memtype.detect(address, 8).type is memtype.MemType.UNKNOWN
     """)
 
 

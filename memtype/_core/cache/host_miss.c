@@ -11,11 +11,26 @@
 
 #define IN_WINDOW ((1ull << 36) - 1) /* 64 GiB */
 
+/* Whether [first, last] lies in a mapping that the hooks have just seen made. A library that
+ * bypasses them could have replaced it since. */
+static bool is_just_mapped(uint64_t first, uint64_t last, mt_mapping *out)
+{
+    mt_range pages;
+    if (!mt_hooks_newest_mapping(&pages, &out->writable) || first < pages.start ||
+        last >= pages.end || mt_unheard_libraries())
+        return false;
+    out->first = pages.start, out->last = pages.end - 1;
+    out->readable = out->anonymous = true, out->shared = false;
+    return true;
+}
+
 /* Narrows the fill to the mapping at its address, and takes its flags from there. */
-static int look(mt_cache *cache, mt_fill *fill)
+static int look(mt_cache *cache, mt_fill *fill, uint64_t last, bool hooked)
 {
     mt_mapping mapping;
-    int error = mt_mapping_at(fill->address, &mapping);
+    int error = hooked && is_just_mapped(fill->address, last, &mapping)
+                    ? 0
+                    : mt_mapping_at(fill->address, &mapping);
     unsigned flags = error ? 0 : mt_host_flags(&mapping);
     if (!flags)
         return error ? error : ENOENT;
@@ -40,7 +55,7 @@ int mt_describe_host(mt_cache *cache, mt_fill *fill, uint64_t last)
     fill->first = 0;
     fill->last = UINT64_MAX;
     mt_count(&cache->counters, MT_QUERIES);
-    int error = look(cache, fill);
+    int error = look(cache, fill, last, hooked);
     if (error || !hooked || !fill->keep)
         return error;
 
@@ -58,7 +73,7 @@ int mt_describe_host(mt_cache *cache, mt_fill *fill, uint64_t last)
         return 0;
     /* A hooked call between the query and the marking was not reported. If there may have been one,
      * query again. */
-    if ((!calls || calls != mt_hooks_calls()) && (error = look(cache, fill)))
+    if ((!calls || calls != mt_hooks_calls()) && (error = look(cache, fill, last, hooked)))
         return error;
     fill->value |= MT_HOOKED;
     if (!mt_unheard_libraries()) /* otherwise such a library could unmap it without the hooks */

@@ -187,6 +187,14 @@ uint64_t mt_flights_count(void)
     return count;
 }
 
+MT_IN_HOOK uint64_t mt_flights_so_far(void)
+{
+    uint64_t count = 1 + atomic_load(&crowd.ended);
+    for (unsigned index = 0, used = atomic_load(&slots_used); index < used; index++)
+        count += atomic_load(&slots[index].ended);
+    return count;
+}
+
 void mt_flights_forget(void)
 {
     for (unsigned index = 0, used = atomic_load(&slots_used); index < used; index++)

@@ -20,6 +20,9 @@ bool mt_flights_ended(mt_range range, bool wait);
 /* Returns 0 while a call is in flight. Otherwise the number of calls that have ended, plus one. */
 uint64_t mt_flights_count(void);
 
+/* The number of calls that have ended, plus one, even while others are in flight. */
+uint64_t mt_flights_so_far(void);
+
 /* For a forked child, in which the threads that made the calls do not exist. */
 void mt_flights_forget(void);
 

@@ -23,6 +23,7 @@
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/utsname.h>
+#include <unistd.h>
 
 #include "cache/events.h"
 #include "hook_changes.h"
@@ -35,6 +36,14 @@
 static bool fork_moves_pages;
 static _Atomic unsigned forks; /* under way */
 static _Atomic bool has_observers;
+
+/* For mt_hooks_newest_mapping. `calls` is what mt_hooks_calls gives if that mmap is the only call
+ * to have ended since it began. The fields are written while the mmap is in flight, so a reader
+ * that finds that count has seen no other writer's values. */
+static struct {
+    _Atomic uint64_t calls, start, end;
+    _Atomic bool writable;
+} newest;
 
 /* Steps 2 to 4. */
 MT_IN_HOOK static void report(unsigned kind, int advice, mt_range range)
@@ -78,6 +87,12 @@ MT_IN_HOOK static bool grew_in_place(const long args[6], const mt_effect *effect
     return !mt_call_failed(mt_hook(SYS_mremap, in_place));
 }
 
+MT_IN_HOOK static bool maps_plain_memory(long number, const long args[6])
+{
+    return number == SYS_mmap && args[2] & PROT_READ &&
+           (args[3] & (MAP_TYPE | MAP_ANONYMOUS | MAP_HUGETLB)) == (MAP_PRIVATE | MAP_ANONYMOUS);
+}
+
 MT_IN_HOOK __attribute__((used)) long mt_hook(long number, const long args[6])
 {
     /* On aarch64 all of syscall() comes here. A call that sleeps must not count as in flight. */
@@ -92,7 +107,14 @@ MT_IN_HOOK __attribute__((used)) long mt_hook(long number, const long args[6])
     mt_flight_begin(&flight, effect.hull);
     for (unsigned index = 0; index < effect.count; index++)
         report(effect.kind, effect.advice, mt_effect_range(&effect, index));
+    uint64_t calls = maps_plain_memory(number, args) ? mt_flights_so_far() : 0;
     long result = mt_make_call(number, args, &effect);
+    if (calls && !mt_call_failed(result)) {
+        mt_store(newest.start, result);
+        mt_store(newest.end, result + args[1]);
+        mt_store(newest.writable, (args[2] & PROT_WRITE) != 0);
+        mt_store(newest.calls, calls + 1);
+    }
     mt_flight_end(&flight);
 
     report_missed_unmap(mt_newly_mapped(number, args, &effect, result));
@@ -126,6 +148,14 @@ uint64_t mt_hooks_calls(void)
      * made mt_hooks_deaf true. */
     uint64_t count = mt_flights_count();
     return mt_hooks_deaf() ? 0 : count;
+}
+
+bool mt_hooks_newest_mapping(mt_range *pages, bool *writable)
+{
+    uint64_t calls = mt_load(newest.calls), in_page = (uint64_t)getpagesize() - 1;
+    *pages = (mt_range){mt_load(newest.start), (mt_load(newest.end) + in_page) & ~in_page};
+    *writable = mt_load(newest.writable);
+    return calls && calls == mt_hooks_calls();
 }
 
 static void before_fork(void)

@@ -36,4 +36,9 @@ bool mt_hooks_have_observers(void);
  * is 0 while a call is in flight, or while mt_hooks_deaf is true. */
 uint64_t mt_hooks_calls(void);
 
+/* If the latest hooked call was an mmap of readable, private, anonymous memory, and no other ran
+ * beside it, this gives its pages. A buffer is often used straight after it is allocated, and the
+ * kernel then need not be asked what it is. */
+bool mt_hooks_newest_mapping(mt_range *pages, bool *writable);
+
 #endif
