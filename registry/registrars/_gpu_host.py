@@ -35,7 +35,6 @@ class Pin:
     """The address and size of the whole array that they lie in."""
     cache: Cache | None = field(repr=False)
     """What can tell whether their pages have been replaced."""
-    thread: int = field(default_factory=threading.get_ident, repr=False)
 
 
 class GpuHost:
@@ -90,8 +89,7 @@ class GpuHost:
         copied = watch_for_copies(address, nbytes)
         deadline = time.monotonic() + PATIENCE
         while run := locked(self._pins.lock, self._pins.add, handle, self._device):
-            is_own = any(member.thread == handle.thread for member in run.members)
-            if is_own or not run.ended.wait(deadline - time.monotonic()):
+            if not run.ended.wait(deadline - time.monotonic()):
                 raise RegistrationError(
                     f"The {nbytes} bytes at {address:#x} overlap a pin of {run.end - run.start} "
                     f"bytes at {run.start:#x} that is in use. The driver cannot extend a pin while "

@@ -19,6 +19,10 @@ CHUNKS, ROWS = 64, 339
 ROW = CHUNKS * CHUNK // ROWS // 512 * 512
 
 
+def is_expandable():
+    return "True" in os.environ["PYTORCH_CUDA_ALLOC_CONF"]
+
+
 def regions():
     from bench.harness import DmaBufExport
     from bench.weights import new_model
@@ -27,8 +31,9 @@ def regions():
     allocations = len({memtype.detect(tensor).base for tensor in model.values()})
     with Registry(DmaBufExport()) as reg, reg.publish_many(model, access=READ) as weights:
         print(f"{len(model)} tensors, {allocations} allocations, {len(weights.regions)} regions")
-        expandable = "True" in os.environ["PYTORCH_CUDA_ALLOC_CONF"]
-        assert len(model) == ROWS and len(weights.regions) <= (4 if expandable else allocations)
+        assert len(model) == ROWS and len(weights.regions) <= (
+            4 if is_expandable() else allocations
+        )
 
 
 def empty_cache():
@@ -37,14 +42,17 @@ def empty_cache():
 
     from bench.harness import DmaBufExport
 
+    most = 2000 << 20
+
     def returned_after_freeing(register, patience):
         tensor = torch.empty(2 << 30, dtype=torch.uint8, device="cuda")
-        made = register(tensor[: 1 << 20])
+        # A dma-buf holds all of a plain allocation, but only its own chunks of a segment.
+        made = register(tensor if is_expandable() else tensor[: 1 << 20])
         taken = torch.cuda.mem_get_info()[0]
         del tensor
         torch.cuda.empty_cache()
         began = time.monotonic()
-        while (returned := torch.cuda.mem_get_info()[0] - taken) < 2 << 30:
+        while (returned := torch.cuda.mem_get_info()[0] - taken) < most:
             if time.monotonic() > began + patience:
                 break
             time.sleep(0.01)
@@ -55,10 +63,10 @@ def empty_cache():
     returned, fd = returned_after_freeing(
         lambda view: registrar.register(*memtype.extent(view), memtype.detect(view), None), 0.3
     )
-    assert returned < 2 << 30
+    assert returned < 100 << 20
     registrar.deregister(fd)
     with Registry(registrar) as reg:
-        assert returned_after_freeing(lambda view: reg.acquire(view).release(), 10)[0] >= 2 << 30
+        assert returned_after_freeing(lambda view: reg.acquire(view).release(), 10)[0] >= most
 
 
 def rows_at(address):

@@ -138,7 +138,8 @@ def test_beside_another_thread_a_neighbours_lease_leaves_a_pin_in_place(reg, oth
         assert identity(held) == before
 
 
-def test_beside_another_thread_a_pin_is_never_extended(reg, other_thread):
+def test_beside_another_thread_a_pin_is_never_extended(reg, other_thread, monkeypatch):
+    monkeypatch.setattr(_gpu_host, "PATIENCE", 0.01)
     pool = np.ones(40_000, np.uint8)
     with reg.acquire(pool[:20_000]) as held:
         before = identity(held)
@@ -149,13 +150,10 @@ def test_beside_another_thread_a_pin_is_never_extended(reg, other_thread):
         assert through_the_gpu(pool.ctypes.data, pool.nbytes) == pool.tobytes()
 
 
-def test_a_lease_waits_for_another_threads_pin_to_end(reg, other_thread, monkeypatch):
+def test_a_lease_waits_for_another_threads_pin_to_end(reg, other_thread):
     pool = np.ones(40_000, np.uint8)
     held = reg.acquire(pool[:20_000])
     before = identity(held)
-    with monkeypatch.context() as patch, pytest.raises(RegistrationError, match="in use"):
-        patch.setattr(_gpu_host, "PATIENCE", 0.01)
-        other_thread.submit(reg.acquire, pool[10_000:]).result()
     waiting = other_thread.submit(reg.acquire, pool[10_000:])
     assert not wait([waiting], 0.05).done and identity(held) == before
     held.release()
