@@ -179,7 +179,7 @@ static rg_region *acquire(rg_request *request, rg_call *call)
 {
     rg_region *region = NULL;
     if (request->needs == RG_MOST)
-        region = rg_plain_hit(registry, request->first, request->last, 0);
+        region = rg_plain_hit(registry, request->first, request->last);
     if (!region && !(region = rg_acquire(registry, request, false, call))) {
         CHECK(call->failure.code == ENOMEM);
         rg_clear_failure(call);
