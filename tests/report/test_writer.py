@@ -46,6 +46,13 @@ def test_fields(monkeypatch):
         writer.anchor("{rnak}.json")
 
 
+def test_braces_in_the_name_of_an_existing_folder_are_no_field(tmp_path, monkeypatch):
+    (folder := tmp_path / "{project}").mkdir()
+    monkeypatch.chdir(folder)
+    handed_down = writer.anchor("{rank}.json")  # as `memtype run` does for its program
+    assert writer.expand(writer.anchor(handed_down)) == str(folder / "0.json")
+
+
 def test_a_folder_gets_the_default_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert writer.anchor(".") == str(tmp_path / writer.DEFAULT_NAME)

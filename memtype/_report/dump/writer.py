@@ -43,24 +43,29 @@ def anchor(destination: str, *, shared: bool = False) -> str:
     """
     if is_stream(destination):
         return destination
-    for name in _FIELD.findall(destination):
+    destination = os.path.expanduser(destination)
+    path = os.path.abspath(destination)
+    # Braces in the name of a folder that exists are not a misspelt field.
+    for name in _FIELD.findall(path.removeprefix(_existing_parent(path))):
         if name.lower() not in ("pid", "host", "rank"):
             raise ValueError(
                 f"{{{name}}} in {destination!r} is not known: use {{pid}}, {{host}} or {{rank}}"
             )
-    destination = os.path.expanduser(destination)
     if (shared and is_bare(destination)) or destination.endswith("/") or os.path.isdir(destination):
-        destination = os.path.join(destination, DEFAULT_NAME)
-    return os.path.abspath(destination)
+        return os.path.join(path, DEFAULT_NAME)
+    return path
+
+
+def _existing_parent(path: str) -> str:
+    folder = os.path.dirname(path)
+    return folder if os.path.exists(folder) else _existing_parent(folder)
 
 
 def check(target: str) -> None:
     """Raises now if the folder will clearly not take a dump later."""
     if is_stream(target) or files.is_special(target):
         return
-    folder = os.path.dirname(os.path.realpath(target))
-    while not os.path.exists(folder):
-        folder = os.path.dirname(folder)
+    folder = _existing_parent(os.path.realpath(target))
     if not os.path.isdir(folder):
         raise NotADirectoryError(f"{folder} is a file, not a folder")
     if not os.access(folder, os.W_OK | os.X_OK):
