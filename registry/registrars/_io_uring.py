@@ -45,6 +45,8 @@ class IoUring:
     locks_pages = True
 
     def __init__(self, ring: object = None, *, slots: int = MAX_SLOTS) -> None:
+        if not hasattr(slots, "__index__"):
+            raise TypeError(f"slots must be an integer, not {slots!r}")
         if not 1 <= slots <= MAX_SLOTS:
             raise ValueError(f"slots must be from 1 to {MAX_SLOTS}, not {slots}")
         # A descriptor of our own: the caller's could be closed, and its number given to a new ring.

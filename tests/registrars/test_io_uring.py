@@ -283,6 +283,8 @@ def test_bad_arguments(wire, ring):
         IoUring("ring")
     with pytest.raises(ValueError, match="slots"):
         IoUring(slots=0)
+    with pytest.raises(TypeError, match="slots must be an integer"):
+        IoUring(slots=8.0)
     with pytest.raises(ValueError, match="not registered"):
         wire.registrar.deregister(3)
 
