@@ -44,13 +44,8 @@ class Entry:
         read: Callable[[], Stats],
         status: Callable[[], list[Any]],
     ) -> None:
-        self.group, self.kind, self.name, self.read, self.status = (
-            group,
-            group.kind,
-            "",
-            read,
-            status,
-        )
+        self.group, self.kind, self.name = group, group.kind, ""
+        self.read, self.status = read, status
         queue = _collected.append  # bound now: the owner may outlive this module's globals
         self.owner = weakref.ref(owner, lambda _: queue(self))
         self.inherited: Stats | None = None

@@ -22,9 +22,8 @@ def handler(kind: type) -> Handler | None:
         # resize(refcheck=False) and __setstate__ move an array's memory, exported or not.
         return Handler("numpy", _describe, _base, _bounds, moves="always")
     if kind.__name__ == "DummyArray" and kind.__module__.startswith("numpy."):
-        return Handler(
-            None, describe, operator.attrgetter("base")
-        )  # as_strided puts a DummyArray between a view and its base
+        # as_strided puts a DummyArray between a view and its base.
+        return Handler(None, describe, operator.attrgetter("base"))
     return None
 
 

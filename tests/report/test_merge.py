@@ -2,7 +2,7 @@ import sys
 
 from memtype._report.analysis.causes import by_cause
 from memtype._report.analysis.merge import merge
-from memtype._report.analysis.outliers import job_advice, outliers
+from memtype._report.analysis.outliers import findings
 from memtype._report.dump import reader
 from memtype._report.dump.schema import Cost, Held, Lookups, Reuse, Site
 from memtype._report.render import page
@@ -57,7 +57,7 @@ def test_missing_ranks():
 
 def test_jitter_makes_no_outlier():
     dumps = [dump(r, registries=[registry(registrar_seconds=0.001 * (r + 1))]) for r in range(16)]
-    assert outliers(merge(dumps)) == []
+    assert findings(merge(dumps)).outliers == []
 
 
 def test_outliers_come_by_seconds_lost_each_with_its_own_cause():
@@ -67,13 +67,13 @@ def test_outliers_come_by_seconds_lost_each_with_its_own_cause():
     dumps[2].registries = [registry(misses=800, registrar_seconds=0.5, uncached_reasons=blocked)]
     dumps[5].registries = [registry(registrar_seconds=30.0)]
     dumps[6].registries = [registry(misses=900, registrar_seconds=0.1)]
-    slow, unguarded, fresh = outliers(merge(dumps))
+    slow, unguarded, fresh = findings(merge(dumps)).outliers
     assert [o.rank.number for o in (slow, unguarded, fresh)] == [5, 2, 6]
     assert "registrations are slow" in slow.cause
     assert "userfaultfd is refused" in unguarded.cause
     assert "had 940 misses, where the median rank had 48" in fresh.cause
     assert "'first use'" in fresh.cause
-    advice = job_advice(merge(dumps))
+    advice = findings(merge(dumps)).advice
     for outlier in (slow, unguarded, fresh):
         assert advice[outlier.advice - 1].ranks == (outlier.rank.label,)
         assert outlier.cause in advice[outlier.advice - 1].problem
@@ -134,9 +134,9 @@ def test_a_rank_that_holds_far_more_than_the_others_is_named_though_it_has_stopp
             [dump(r, [], [registry(holders=held if r in holding else {})]) for r in range(4)]
         )
 
-    [advice], [outlier] = job_advice(job(1)), outliers(job(1))
+    [advice], [outlier] = findings(job(1)).advice, findings(job(1)).outliers
     assert (advice.ranks, advice.site, outlier.rank.number) == (("rank 1",), "a.py:7", 1)
-    assert job_advice(job(0, 1, 2, 3)) == []
+    assert findings(job(0, 1, 2, 3)).advice == []
 
 
 def test_libraries_that_make_their_own_system_calls_are_named():

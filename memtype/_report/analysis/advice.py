@@ -149,14 +149,22 @@ def _part(cost: Cost, times: int) -> Cost:
     return Cost(count=times, seconds=cost.seconds * min(times / max(cost.count, 1), 1))
 
 
-def _sentence(text: str) -> str:
-    return text if text.endswith(".") else text + "."
-
-
 class _Adviser:
     def __init__(self, record: LookupRecord, noticeable: float, wrappers: Wrappers) -> None:
         self.name, self.lookups = record.name, record.hits + record.misses
+        self.title = f"{'Cache' if isinstance(record, CacheRecord) else 'Registry'} '{self.name}'"
         self.noticeable, self.wrappers = noticeable, wrappers
+
+    def weights(self, cause: str) -> Mapping[str, float]:
+        """How much of the blame for a cause each call stack has."""
+        raise NotImplementedError
+
+    def _advice(self, cause: str, cost: Cost, problem: str, remedy: str, why: str = "") -> Advice:
+        site, blame = self.blame(self.weights(cause))
+        problem = f"{self.title} {problem}, which cost {duration(cost.seconds)}"
+        problem += f": {why.removesuffix('.')}." if why else "."
+        subject = f"{self.name}: {why}" if why else self.name
+        return Advice(cause, subject, cost.count, cost.seconds, problem + blame, remedy, site=site)
 
     def matters(self, cost: Cost, least: int = FEW, one_in: int = 100) -> bool:
         """Whether misses are frequent, or else slow."""
@@ -203,16 +211,10 @@ class _RegistryAdviser(_Adviser):
     def _cost(self, cause: str) -> Cost:
         return self.registry.causes.get(cause, Cost())
 
-    def _advice(self, cause: str, cost: Cost, problem: str, remedy: str, why: str = "") -> Advice:
+    def weights(self, cause: str) -> Mapping[str, float]:
+        # Seconds would be a poor weight, since one pre-emption could move the blame.
         stacks = self.registry.callers.get(cause, {})
-        # Weigh by bytes and calls, not by seconds: one pre-emption would move the blame.
-        site, blame = self.blame(
-            {stack: part.bytes + part.count * _BYTES_A_CALL for stack, part in stacks.items()}
-        )
-        problem = f"Registry '{self.name}' {problem}, which cost {duration(cost.seconds)}"
-        problem += f": {_sentence(why)}" if why else "."
-        subject = f"{self.name}: {why}" if why else self.name
-        return Advice(cause, subject, cost.count, cost.seconds, problem + blame, remedy, site=site)
+        return {stack: part.bytes + part.count * _BYTES_A_CALL for stack, part in stacks.items()}
 
     def _is_leak(self, held: Held, holds_too_much: bool, ended: bool) -> bool:
         if held.leases < FEW:
@@ -237,7 +239,7 @@ class _RegistryAdviser(_Adviser):
         oldest = max(held.oldest_seconds for held in piling.values())
         site, blame = self.blame({stack: held.bytes for stack, held in piling.items()})
         problem = (
-            f"Registry '{self.name}' has {leases:,} leases that were not released, some for "
+            f"{self.title} has {leases:,} leases that were not released, some for "
             f"{duration(oldest)}. They pin {size(nbytes)}, which cannot be evicted.{blame}"
         )
         remedy = (
@@ -301,7 +303,7 @@ class _RegistryAdviser(_Adviser):
         seconds = registry.default_wait_seconds
         if seconds > self.noticeable and seconds >= registry.waits * _LONG_WAIT_SECONDS:
             problem = (
-                f"Registry '{name}' waited for the GPU {count(registry.waits, 'time')}, and spent "
+                f"{self.title} waited for the GPU {count(registry.waits, 'time')}, and spent "
                 f"{duration(seconds)} on the work queued on the current stream."
             )
             remedy = (
@@ -312,7 +314,7 @@ class _RegistryAdviser(_Adviser):
             yield Advice("waits", name, registry.waits, seconds, problem, remedy)
         if copied := registry.copied_bytes:
             problem = (
-                f"Registry '{name}' turned {size(copied)} of mapped files into private copies, for "
+                f"{self.title} turned {size(copied)} of mapped files into private copies, for "
                 "good, by registering them."
             )
             remedy = "Map the file shared and read-only, or copy it to a buffer that you reuse."
@@ -390,31 +392,25 @@ class _CacheAdviser(_Adviser):
                     else "Record that memory with Cache.record(), or pass hint= to detect()."
                 )
                 yield self._advice(
-                    "uncached", cost, f"could not cache {times:,} answers", remedy, reason
+                    "cache uncached", cost, f"could not cache {times:,} answers", remedy, reason
                 )
         if self.matters(cost := self.causes.get("evicted", Cost())):
             problem = f"was full and evicted {cost.count:,} ranges"
-            yield self._advice("evicted", cost, problem, "Raise max_ranges, or MEMTYPE_MAX_RANGES.")
+            yield self._advice(
+                "cache evicted", cost, problem, "Raise max_ranges, or MEMTYPE_MAX_RANGES."
+            )
         cost = self.causes.get("new memory", Cost())
         frequent = cost.count >= 10 * FEW and 10 * cost.count > self.lookups
         if frequent and cost.seconds > self.noticeable and not new_memory_is_named:
             problem = f"was asked about new memory {cost.count:,} times"
             yield self._advice(
-                "new memory", cost, problem, "Reuse the buffers, or pass hint= to detect()."
+                "cache new memory", cost, problem, "Reuse the buffers, or pass hint= to detect()."
             )
         yield from self._checks()
         yield from costliest(list(self._unknown()))[:_SITES]
 
-    def _advice(self, kind: str, cost: Cost, problem: str, remedy: str, why: str = "") -> Advice:
-        site, blame = self.blame(
-            {stack: site.misses - site.unknown for stack, site in self.stacks.items()}
-        )
-        problem = f"Cache '{self.name}' {problem}, which cost {duration(cost.seconds)}"
-        problem += f": {_sentence(why)}" if why else "."
-        subject = f"{self.name}: {why}" if why else self.name
-        return Advice(
-            f"cache {kind}", subject, cost.count, cost.seconds, problem + blame, remedy, site=site
-        )
+    def weights(self, cause: str) -> Mapping[str, float]:
+        return {stack: site.misses - site.unknown for stack, site in self.stacks.items()}
 
     def _checks(self) -> Iterator[Advice]:
         active = {plugin.name for plugin in self.cache.plugins if plugin.active}
@@ -428,7 +424,7 @@ class _CacheAdviser(_Adviser):
             remedy = (
                 f"`memtype doctor` says why cuda_ioctl, which avoids most checks, is off. {remedy}"
             )
-        problem = f"Cache '{self.name}' made {self.cache.checks:,} driver calls to check its hits."
+        problem = f"{self.title} made {self.cache.checks:,} driver calls to check its hits."
         yield Advice("checks", self.name, self.cache.checks, 0.0, problem, remedy)
 
     def _unknown(self) -> Iterator[Advice]:
@@ -451,4 +447,6 @@ class _CacheAdviser(_Adviser):
             )
         if not lines and self.matters(cost := self.causes.get("unknown", Cost())):
             remedy = "Pass hint=, or see in `memtype doctor` which driver is absent."
-            yield self._advice("unknown", cost, f"answered UNKNOWN {cost.count:,} times", remedy)
+            yield self._advice(
+                "cache unknown", cost, f"answered UNKNOWN {cost.count:,} times", remedy
+            )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from memtype._report.dump.schema import CacheRecord, Cost, Dump, RegistryRecord
+from memtype._report.dump.schema import CacheRecord, Cost, Dump, RegistryRecord, estimate_causes
 
 
 class Cause(NamedTuple):
@@ -20,17 +20,13 @@ def cache_causes(cache: CacheRecord) -> dict[str, Cost]:
     """
     # A refused guard is not a miss of the cache. It costs a registration, counted by the registry.
     uncached = sum(n for why, n in cache.uncached.items() if not why.startswith("no guard"))
-    causes, left = {}, cache.misses
-    for cause, at_most in (
-        ("unknown", cache.unknown),
-        ("uncached", uncached),
-        ("evicted", cache.evictions),
-        ("new memory", cache.misses),
-    ):
-        if count := min(at_most, left):
-            causes[cause] = Cost(count=count, seconds=cache.slow_seconds * count / cache.misses)
-            left -= count
-    return causes
+    bounds = {
+        "unknown": cache.unknown,
+        "uncached": uncached,
+        "evicted": cache.evictions,
+        "new memory": cache.misses,
+    }
+    return estimate_causes(cache.misses, cache.slow_seconds, bounds)
 
 
 def by_cause(caches: Sequence[CacheRecord], registries: Sequence[RegistryRecord]) -> list[Cause]:

@@ -40,6 +40,7 @@ class Outlier:
 @dataclass
 class Findings:
     advice: list[Advice]
+    """One paragraph for each cause, with the ranks that have it. The costliest comes first."""
     outliers: list[Outlier]
     """Most seconds lost first."""
 
@@ -54,15 +55,6 @@ def held_bytes(rank: Rank) -> int:
 
 def median_loss(job: Job) -> float:
     return median_low(rank.seconds_lost for rank in job.ranks)
-
-
-def job_advice(job: Job) -> list[Advice]:
-    """One paragraph for each cause, with the ranks that have it. The costliest first."""
-    return findings(job).advice
-
-
-def outliers(job: Job) -> list[Outlier]:
-    return findings(job).outliers
 
 
 def findings(job: Job) -> Findings:

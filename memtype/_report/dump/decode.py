@@ -18,10 +18,10 @@ _LARGEST = 1 << 64
 class Mismatch(ValueError):
     """A value that the schema does not allow. `path` grows as the error travels outward."""
 
-    def __init__(self, problem: str, path: str = "") -> None:
+    def __init__(self, problem: str) -> None:
         super().__init__(problem)
         self.problem = problem
-        self.path = path
+        self.path = ""
 
     def __str__(self) -> str:
         return f"{self.path.lstrip('.')} {self.problem}"
@@ -64,36 +64,25 @@ def _flag(value: Any) -> bool:
     return value
 
 
-def _list_of(item: _Decoder) -> _Decoder:
-    def run(value: Any) -> list[Any]:
-        if not isinstance(value, list):
-            raise _wrong(value, "a list")
-        result: list[Any] = []
-        try:
-            for element in value:
-                result.append(item(element))
-        except Mismatch as error:
-            error.path = f"[{len(result)}]{error.path}"
-            raise
-        return result
-
-    return run
+def _part(item: _Decoder, value: Any, key: int | str) -> Any:
+    """Decodes one element of a list or an object, and names it in an error."""
+    try:
+        return item(value)
+    except Mismatch as error:
+        error.path = f"[{reprlib.repr(key)}]{error.path}"
+        raise
 
 
-def _dict_of(item: _Decoder) -> _Decoder:
-    def run(value: Any) -> dict[str, Any]:
-        if not isinstance(value, dict):
-            raise _wrong(value, "an object")
-        result = {}
-        try:
-            for key, element in value.items():
-                result[_text(str(key))] = item(element)
-        except Mismatch as error:
-            error.path = f"[{reprlib.repr(key)}]{error.path}"
-            raise
-        return result
+def _list_of(item: _Decoder, value: Any) -> list[Any]:
+    if not isinstance(value, list):
+        raise _wrong(value, "a list")
+    return [_part(item, element, index) for index, element in enumerate(value)]
 
-    return run
+
+def _dict_of(item: _Decoder, value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise _wrong(value, "an object")
+    return {_text(str(key)): _part(item, element, key) for key, element in value.items()}
 
 
 def _record(kind: Any) -> _Decoder:
@@ -127,9 +116,9 @@ _SCALARS: dict[Any, _Decoder] = {int: _count, float: _seconds, str: _text, bool:
 def _decoder(kind: Any) -> _Decoder:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is list:
-        return _list_of(_decoder(arguments[0]))
+        return functools.partial(_list_of, _decoder(arguments[0]))
     if origin is dict:
-        return _dict_of(_decoder(arguments[1]))
+        return functools.partial(_dict_of, _decoder(arguments[1]))
     if origin in (UnionType, typing.Union):
         present = _decoder(arguments[0])
         return lambda value: None if value is None else present(value)

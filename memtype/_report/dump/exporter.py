@@ -7,12 +7,6 @@ from typing import Any
 from memtype._errors import UnavailableError
 from memtype._report.dump import collect, launcher
 
-_TAKEN = "_MEMTYPE_PROMETHEUS_TAKEN"
-"""A variable with the pid and address of the nearest ancestor that serves metrics.
-
-A child does not try to take that address.
-"""
-
 
 class Collector:
     """For `prometheus_client.REGISTRY.register`. The counters are read at each scrape.
@@ -38,10 +32,8 @@ class Collector:
 
 def serve(address: tuple[str, int]) -> None:
     host, port = address[0], address[1] + launcher.local_rank()
-    pid, _, taken = os.environ.get(_TAKEN, "").partition(" ")
-    if taken == f"{host}:{port}" and pid != str(os.getpid()):
+    if not launcher.take("_MEMTYPE_PROMETHEUS_TAKEN", f"{host}:{port}"):
         return
-    os.environ[_TAKEN] = f"{os.getpid()} {host}:{port}"
     collector = Collector()
     import prometheus_client
 

@@ -43,6 +43,24 @@ def local_rank() -> int:
     return next((number for name in _LOCAL_RANKS if (number := _number(name)) is not None), 0)
 
 
+def who() -> str:
+    """This process, as a message names it."""
+    rank = placement()[0]
+    return f"pid {os.getpid()}" if rank is None else f"rank {rank}"
+
+
+def take(variable: str, resource: str) -> bool:
+    """Takes a file or a port for this process. Returns False if an ancestor has taken it.
+
+    The environment variable tells child processes who has it.
+    """
+    pid, _, taken = os.environ.get(variable, "").partition(" ")
+    if taken == resource and pid != str(os.getpid()):
+        return False
+    os.environ[variable] = f"{os.getpid()} {resource}"
+    return True
+
+
 def new_run() -> str:
     return OWN + os.urandom(6).hex()
 

@@ -201,22 +201,18 @@ class RegistryRecord(LookupRecord):
             self._estimate_causes()
 
     def _estimate_causes(self) -> None:
-        """Older dumps have no causes, and time only the registrar. Each miss gets an even share."""
+        """Older dumps have no causes, and time only the registrar."""
         self.miss_seconds = self.miss_seconds or self.registrar_seconds
         remote = sum(n for why, n in self.uncached_reasons.items() if "remote" in why)
-        left = self.misses
-        for cause, at_most in (
-            ("remote", remote),
-            ("uncached", sum(self.uncached_reasons.values()) - remote),
-            ("evicted", sum(row.count for row in self.reuse)),
-            ("freed", self.invalidations),
-            ("merged", self.merges),
-            ("first use", self.misses),
-        ):
-            if count := min(at_most, left):
-                seconds = self.miss_seconds * count / self.misses
-                self.causes[cause] = Cost(count=count, seconds=seconds)
-                left -= count
+        bounds = {
+            "remote": remote,
+            "uncached": sum(self.uncached_reasons.values()) - remote,
+            "evicted": sum(row.count for row in self.reuse),
+            "freed": self.invalidations,
+            "merged": self.merges,
+            "first use": self.misses,
+        }
+        self.causes = estimate_causes(self.misses, self.miss_seconds, bounds)
 
 
 @dataclass(kw_only=True)
@@ -306,3 +302,13 @@ class Dump:
 
 def total(records: Sequence[LookupRecord]) -> Lookups:
     return Lookups(hits=sum(r.hits for r in records), misses=sum(r.misses for r in records))
+
+
+def estimate_causes(misses: int, seconds: float, bounds: dict[str, int]) -> dict[str, Cost]:
+    """Gives each cause in turn as many misses as its bound allows. All misses cost the same."""
+    causes, left = {}, misses
+    for cause, at_most in bounds.items():
+        if count := min(at_most, left):
+            causes[cause] = Cost(count=count, seconds=seconds * count / misses)
+            left -= count
+    return causes

@@ -36,9 +36,6 @@ ROOT = "_MEMTYPE_RUN_PID"
 If it is empty, the command may be a launcher, and each first process to import memtype fills it in.
 """
 
-_TAKEN = "_MEMTYPE_STATS_TAKEN"
-"""A variable with the pid and the file of the nearest ancestor that writes dumps."""
-
 _SAMPLES = 120
 
 
@@ -120,7 +117,8 @@ class _Reporter:
             with harmless("MEMTYPE_STATS is ignored"):
                 shared = (launcher.placement()[1] or 1) > 1
                 self.destination = writer.anchor(destination, shared=shared)
-                self._announce(target := writer.expand(self.destination))
+                target = writer.expand(self.destination)
+                self.shares_file = not launcher.take("_MEMTYPE_STATS_TAKEN", target)
                 with self._warn_of_failure():
                     writer.check(target)
         if self.destination and (self.at_exit or self.triggers.signals):
@@ -135,12 +133,6 @@ class _Reporter:
         if os.getpid() == self.pid and (address := _settings.get("PROMETHEUS")):
             with harmless("MEMTYPE_PROMETHEUS is ignored"):
                 late("memtype._report.dump.exporter").serve(address)
-
-    def _announce(self, target: str) -> None:
-        """Records this process's file in the environment, so that a subprocess avoids it."""
-        pid, _, taken = os.environ.get(_TAKEN, "").partition(":")
-        self.shares_file = taken == target and pid != str(self.pid)
-        os.environ[_TAKEN] = f"{self.pid}:{target}"
 
     def _forked(self) -> None:
         if self.server:
@@ -252,11 +244,9 @@ class _Reporter:
         found = advice.advise(
             dump.caches, dump.registries, uptime=dump.process.uptime, exiting=True
         )
-        rank = dump.process.rank
         # In a job of many processes, all but the first print only if they have advice.
-        if found or not (rank or self._is_child()):
-            who = f"pid {dump.process.pid}" if rank is None else f"rank {rank}"
-            sys.stderr.write(text.advice_list(found, f"memtype advice ({who})") + "\n")
+        if found or not (dump.process.rank or self._is_child()):
+            sys.stderr.write(text.advice_list(found, f"memtype advice ({launcher.who()})") + "\n")
             sys.stderr.flush()
 
 

@@ -1,6 +1,5 @@
 """The findings of `memtype run --check`, in words that the terminal and the page share."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -8,11 +7,10 @@ from typing import NamedTuple
 from memtype._callers import CALLED_FROM
 from memtype._report.analysis.merge import Job, Rank
 from memtype._report.analysis.outliers import name_ranks
-from memtype._report.dump.launcher import placement
+from memtype._report.dump import launcher
 from memtype._report.dump.schema import Finding
 from memtype._report.units import count, plain
 
-MOST = 20
 _TITLES = {
     "used": "a transfer used a stale registration",
     "replaced": "new pages lie under a stale registration",
@@ -106,6 +104,4 @@ def _sentences(texts: Iterable[str]) -> list[str]:
 
 def error_notice(library: str, finding: Finding) -> str:
     """What a process prints when it finds an error."""
-    rank = placement()[0]
-    who = f"pid {os.getpid()}" if rank is None else f"rank {rank}"
-    return as_text(describe(library, finding, who), "memtype: ") + "\n"
+    return as_text(describe(library, finding, launcher.who()), "memtype: ") + "\n"

@@ -10,7 +10,7 @@ from memtype._report.render import charts, tables
 from memtype._report.render import findings as checked
 from memtype._report.render.charts import text
 from memtype._report.render.tables import Table
-from memtype._report.units import count, duration, size
+from memtype._report.units import duration, size
 
 _FIGURES = 4
 _LINES = 8
@@ -79,16 +79,14 @@ def _table(table: Table) -> str:
 def _findings(job: Job) -> str:
     if not job.checks:
         return ""
-    found, cards = checked.of_job(job), []
-    for is_error, title, rows in found[: checked.MOST]:
+    cards, (shown, more) = [], tables.shortened(checked.of_job(job), "more finding")
+    for is_error, title, rows in shown:
         pairs = (
             f"<dt>{label}</dt><dd>{'<br>'.join(map(text, lines))}</dd>" for label, lines in rows
         )
         style = "finding error" if is_error else "finding"
         cards.append(f'<div class="{style}"><b>{text(title)}</b><dl>{"".join(pairs)}</dl></div>')
-    rest = len(found) - checked.MOST
-    more = _note(f"And {count(rest, 'more finding')}." if rest > 0 else "")
-    content = "".join(cards) + more or "<p>No registration outlasted its pages.</p>"
+    content = "".join(cards) + _note(more) or "<p>No registration outlasted its pages.</p>"
     return _section(f"The check found {checked.verdict(job)}", content)
 
 
@@ -113,13 +111,10 @@ def _outliers(job: Job, found: Findings) -> str:
 
 
 def _advice(found: Findings) -> str:
-    items = "".join(
-        f"<li>{text(advice.problem)}<br><em>{text(advice.remedy)}</em></li>"
-        for advice in found.advice[: tables.MOST_ADVICE]
-    )
-    rest = found.advice[tables.MOST_ADVICE :]
-    more = _note(f"And {count(len(rest), 'smaller cause')}." if rest else "")
-    return _section("Advice", f"<ol>{items}</ol>{more}" if items else "<p>Nothing to change.</p>")
+    shown, more = tables.shortened(found.advice, "smaller cause")
+    items = "".join(f"<li>{text(a.problem)}<br><em>{text(a.remedy)}</em></li>" for a in shown)
+    content = f"<ol>{items}</ol>{_note(more)}" if items else "<p>Nothing to change.</p>"
+    return _section("Advice", content)
 
 
 def _shown(job: Job, found: Findings) -> list[Rank]:

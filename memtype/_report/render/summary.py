@@ -7,7 +7,7 @@ from typing import Any
 
 from memtype._report.analysis.causes import by_cause
 from memtype._report.analysis.merge import Job, Rank
-from memtype._report.analysis.outliers import job_advice, outliers
+from memtype._report.analysis.outliers import Findings, findings
 from memtype._report.dump.runs import Run
 from memtype._report.units import count, duration, plain
 
@@ -62,7 +62,8 @@ def as_json(job: Job, runs: Sequence[Run], chosen: Sequence[Run], errors: Sequen
       `problem` and `remedy`. The costliest comes first.
     - `errors`: a message for each file that could not be read.
     """
-    odd = {id(item.rank) for item in outliers(job)} if job.dumps else set()
+    found = findings(job) if job.dumps else Findings([], [])
+    outliers = {id(outlier.rank) for outlier in found.outliers}
     reported = set(chosen)
     report = {
         "format": "memtype-report",
@@ -85,9 +86,9 @@ def as_json(job: Job, runs: Sequence[Run], chosen: Sequence[Run], errors: Sequen
         "registries": job.registries,
         "heaps": job.heaps,
         "checks": job.checks,
-        "ranks": [_rank(rank, id(rank) in odd) for rank in job.ranks],
+        "ranks": [_rank(rank, id(rank) in outliers) for rank in job.ranks],
         "missing_ranks": job.missing,
-        "advice": job_advice(job) if job.dumps else [],
+        "advice": found.advice,
         "errors": errors,
     }
     return json.dumps(report, default=vars, indent=1) + "\n"

@@ -4,6 +4,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from memtype._report.analysis.advice import registry_wrappers
 from memtype._report.analysis.callers import Wrappers
@@ -26,7 +27,8 @@ from memtype._report.dump.schema import (
 from memtype._report.units import count, duration, percent, size
 
 TOP = 10
-MOST_ADVICE = 20
+_LONGEST_LIST = 20
+T = TypeVar("T")
 
 
 @dataclass
@@ -36,6 +38,12 @@ class Table:
     rows: Sequence[Sequence[str]]
     numeric: Container[int] = range(1, 99)
     """The columns that are aligned to the right."""
+
+
+def shortened(items: Sequence[T], noun: str) -> tuple[Sequence[T], str]:
+    """The items of a list to show, and a sentence that counts the rest, if there are any."""
+    rest = len(items) - _LONGEST_LIST
+    return items[:_LONGEST_LIST], f"And {count(rest, noun)}." if rest > 0 else ""
 
 
 def _name(record: Record) -> str:
@@ -216,7 +224,7 @@ def outliers(found: Findings) -> list[str]:
     for outlier in found.outliers:
         groups[outlier.advice].append(outlier.rank)
     sentences = []
-    for number, group in sorted(groups.items())[:MOST_ADVICE]:
+    for number, group in sorted(groups.items())[:_LONGEST_LIST]:
         advice = found.advice[number - 1]
         each = "up to " if len(group) > 1 else ""
         loss = (

@@ -11,7 +11,7 @@ from memtype._report.dump.schema import CacheRecord, Dump, HeapRecord, RegistryR
 from memtype._report.render import findings as checked
 from memtype._report.render import tables
 from memtype._report.render.tables import Table
-from memtype._report.units import count, duration, plain, size
+from memtype._report.units import duration, plain, size
 
 _WIDEST_CELL = 100
 
@@ -65,11 +65,11 @@ def counters(
 
 
 def advice_list(advice: Sequence[Advice], title: str = "Advice") -> str:
-    lines = [title]
-    for number, item in enumerate(advice[: tables.MOST_ADVICE], 1):
+    lines, (shown, more) = [title], tables.shortened(advice, "smaller cause")
+    for number, item in enumerate(shown, 1):
         lines += [wrap(item.problem, f"{number:3}. "), wrap(item.remedy, "     ")]
-    if rest := advice[tables.MOST_ADVICE :]:
-        lines.append(f"  And {count(len(rest), 'smaller cause')}.")
+    if more:
+        lines.append(f"  {more}")
     return "\n".join(lines if advice else [title, "  Nothing to change."])
 
 
@@ -78,15 +78,16 @@ def dump_table(dump: Dump) -> str:
     rank = "" if p.rank is None else f", rank {p.rank}"
     limit = "unlimited" if p.memlock_limit is None else size(p.memlock_limit)
     head = f"memtype: pid {p.pid} on {p.host}{rank}, up {duration(p.uptime)}, memlock {limit}"
-    return _join(
-        [
-            plain(head),
-            *_checks(merge([dump])),
-            *tables.counters(dump.caches, dump.registries, dump.heaps),
-            *tables.details(dump.caches, dump.registries),
-            tables.plugins([dump]),
-        ]
-    )
+    return _join([plain(head), *_counts(merge([dump]))])
+
+
+def _counts(job: Job) -> list[str | Table]:
+    return [
+        *_checks(job),
+        *tables.counters(job.caches, job.registries, job.heaps),
+        *tables.details(job.caches, job.registries),
+        tables.plugins(job.dumps),
+    ]
 
 
 def job_report(job: Job) -> str:
@@ -100,10 +101,7 @@ def job_report(job: Job) -> str:
         [
             f"memtype: {tables.headline(job)}",
             tables.superseded(job),
-            *_checks(job),
-            *tables.counters(job.caches, job.registries, job.heaps),
-            *tables.details(job.caches, job.registries),
-            tables.plugins(job.dumps),
+            *_counts(job),
             *(() if job.is_only_checked else (tables.ranks(job), _outliers(job, found))),
             missing,
             advice,
@@ -114,12 +112,11 @@ def job_report(job: Job) -> str:
 def _checks(job: Job, *, brief: bool = False) -> list[str | Table]:
     if not job.checks:
         return []
-    found = checked.of_job(job)
-    rest = len(found) - checked.MOST
+    shown, more = tables.shortened(checked.of_job(job), "more finding")
     return [
         f"The check found {checked.verdict(job)}.",
-        *map(checked.in_brief if brief else checked.as_text, found[: checked.MOST]),
-        f"And {count(rest, 'more finding')}." if rest > 0 else "",
+        *map(checked.in_brief if brief else checked.as_text, shown),
+        more,
         *tables.checks(job.checks),
     ]
 

@@ -7,13 +7,13 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from memtype._errors import DriverError, UnavailableError
+from memtype._errors import UnavailableError
+from memtype._vendors import calls
 
 LIBRARY = "libcuda.so.1"
 
 INVALID_VALUE = 1
 OUT_OF_MEMORY = 2
-NO_DEVICE = 100
 NOT_READY = 600
 NOT_SUPPORTED = 801
 
@@ -21,12 +21,8 @@ _retained: dict[int, object] = {}  # the devices whose primary context we keep a
 os.register_at_fork(after_in_child=_retained.clear)
 
 
-class CudaError(DriverError):
+class CudaError(calls.CallError):
     """A driver call failed; `code` is its CUresult."""
-
-    def __init__(self, message: str, code: int = 0) -> None:
-        super().__init__(message)
-        self.code = code
 
 
 @functools.cache
@@ -60,11 +56,7 @@ def driver() -> Any:
 
 def error(name: str, code: int) -> CudaError:
     """The exception for the driver function `name` having returned `code`."""
-    try:
-        label = driver().CUresult(code).name
-    except ValueError:
-        label = "an unknown error"
-    return CudaError(f"{name} failed with {label} ({code})", code)
+    return CudaError(calls.failure(name, code, driver().CUresult), code)
 
 
 def call(name: str, *args: object) -> Any:
@@ -72,12 +64,12 @@ def call(name: str, *args: object) -> Any:
     status, *outputs = getattr(driver(), name)(*args)
     if code := int(status):
         raise error(name, code)
-    return tuple(outputs) if len(outputs) > 1 else outputs[0] if outputs else None
+    return calls.result(outputs)
 
 
-def entry_point(name: str, version: int = 12000) -> int:
-    """The address of a driver function, as CUDA `version` defines it. Works before `cuInit`."""
-    address = int(call("cuGetProcAddress", name.encode(), version, 0)[0] or 0)
+def entry_point(name: str) -> int:
+    """The address of a driver function, as CUDA 12.0 defines it. Works before `cuInit`."""
+    address = int(call("cuGetProcAddress", name.encode(), 12000, 0)[0] or 0)
     if not address:
         raise UnavailableError(f"The NVIDIA driver lacks {name}. Update it.")
     return address

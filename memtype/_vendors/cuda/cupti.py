@@ -22,8 +22,6 @@ from memtype._vendors.cuda import _cupti, api, profiling
 from memtype._vendors.cuda.cupti_calls import action_of
 from memtype.sources import Events
 
-__all__: list[str] = []
-
 
 class _Subscription:
     """The process's one CUPTI subscription, held while any cache uses it."""

@@ -10,8 +10,6 @@ from memtype._errors import UnavailableError
 from memtype._vendors.cuda.allocator_events import Adapter
 from memtype.sources import Events
 
-__all__: list[str] = []
-
 
 class _Cupy(Adapter):
     name = "cupy"

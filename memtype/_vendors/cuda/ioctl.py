@@ -20,8 +20,6 @@ from memtype._types import MemInfo, MemType, Origin
 from memtype._vendors.cuda import _ioctl, api, pointers
 from memtype.sources import Events
 
-__all__: list[str] = []
-
 _BLOCK = 2 << 20  # smaller allocations share blocks of this size, and come and go inside libcuda
 _CHECKED = "so each hit is checked with the driver"
 _NOTES = {

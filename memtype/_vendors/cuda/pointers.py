@@ -61,15 +61,10 @@ def refuses_pinning(address: int, context: int) -> bool:
     if int(cuda.cuCtxPushCurrent(cuda.CUcontext(context))[0]):
         return False
     try:
-        # In any other mode the attempt would break a stream capture, even another thread's.
-        relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        mode = api.call("cuThreadExchangeStreamCaptureMode", relaxed)
-        try:
+        with api.relaxed():  # otherwise the attempt would break any thread's stream capture
             code = int(cuda.cuMemHostRegister(address, 1, 0)[0])
             if not code:  # its owner has unregistered it meanwhile
                 api.call("cuMemHostUnregister", address)
-        finally:
-            api.call("cuThreadExchangeStreamCaptureMode", mode)
     finally:
         api.call("cuCtxPopCurrent")
     return code == api.INVALID_VALUE

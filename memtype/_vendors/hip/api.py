@@ -7,7 +7,8 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from memtype._errors import DriverError, UnavailableError
+from memtype._errors import UnavailableError
+from memtype._vendors import calls
 from memtype._vendors.hip import loaded
 
 INVALID_VALUE = 1
@@ -18,12 +19,8 @@ NOT_SUPPORTED = 801
 _RELAXED = 2  # hipStreamCaptureMode
 
 
-class HipError(DriverError):
+class HipError(calls.CallError):
     """A runtime call failed; `code` is its hipError_t."""
-
-    def __init__(self, message: str, code: int = 0) -> None:
-        super().__init__(message)
-        self.code = code
 
 
 @functools.cache
@@ -53,7 +50,7 @@ def error(name: str, code: int) -> HipError:
     """The exception for `name` having returned `code`. It also clears HIP's last error."""
     hip = driver()
     hip.hipGetLastError()  # or the program's next check of a kernel launch would find it
-    return HipError(f"{name} failed with {hip.hipError_t(code).name} ({code})", code)
+    return HipError(calls.failure(name, code, hip.hipError_t), code)
 
 
 def call(name: str, *args: object) -> Any:
@@ -67,7 +64,7 @@ def call(name: str, *args: object) -> Any:
         raise HipError(f"This ROCm release lacks {name}. Update it.", NOT_SUPPORTED) from None
     if code := int(status):
         raise error(name, code)
-    return tuple(outputs) if len(outputs) > 1 else outputs[0] if outputs else None
+    return calls.result(outputs)
 
 
 def started() -> bool:

@@ -6,8 +6,6 @@ from memtype._errors import UnavailableError
 from memtype._types import MemInfo
 from memtype._vendors.hip import _stamp
 
-__all__: list[str] = []
-
 
 class _HipDriver:
     """Claims nothing until the program starts ROCm, which may be long after this is made."""

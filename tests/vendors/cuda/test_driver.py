@@ -300,7 +300,7 @@ def test_with_every_gpu_hidden_host_memory_is_still_host():
     code = """
 import memtype
 from memtype._vendors.cuda import api
-assert int(api.driver().cuInit(0)[0]) == api.NO_DEVICE
+assert api.driver().cuInit(0)[0].name == "CUDA_ERROR_NO_DEVICE"
 print(memtype.detect(b"host").type.name)
 """
     assert run_python(code, env={"CUDA_VISIBLE_DEVICES": ""}).strip() == "HOST"
