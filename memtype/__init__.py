@@ -49,9 +49,9 @@ if _TYPE_CHECKING:
     from memtype._report.measure import Measurement
 
 
-# No module __getattr__ for late names: it would slow down every `memtype.detect`.
+# This is a function, not a lazy attribute: a module __getattr__ would slow down `memtype.detect`.
 def measure() -> "Measurement":
-    """Counts over a block: after `with memtype.measure() as m:`, `m` holds the differences."""
+    """After `with memtype.measure() as m:`, `m` holds what was counted during the block."""
     measurement: Measurement = _late("memtype._report.measure").Measurement()
     return measurement
 

@@ -40,7 +40,7 @@ def _callers(hidden: Container[str]) -> Iterator[FrameType]:
 
 
 def plain_stack(hidden: Container[str] = NOT_CALLERS) -> str:
-    """As `call_stack`, but with no wrapper marked."""
+    """Like `call_stack`, but faster: it adds no WRAPPER suffixes."""
     return CALLED_FROM.join(map(_line, _callers(hidden)))
 
 
@@ -57,7 +57,7 @@ def _marked(frame: FrameType) -> str:
 def _passes_on(code: CodeType, offset: int) -> bool:
     """Whether the call at `offset` is like `acquire(buffer)` in `def send(buffer)`.
 
-    That is so if its arguments use the function's parameters, no local variable and no other call.
+    It is if its arguments use only the function's parameters, with no local variable or call.
     """
     parameters = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
     if not parameters:

@@ -1,7 +1,8 @@
-"""Makes a fork wait for our late imports.
+"""Lazy imports that are safe with fork.
 
 A child that is forked while another thread imports a module waits for ever on that module's lock.
-We import late, to keep `import memtype` quick, so a fork first waits for those imports to end.
+memtype imports many modules on first use, to keep `import memtype` quick. So a fork first waits for
+those imports to finish.
 """
 
 import contextlib
@@ -14,7 +15,7 @@ from typing import Any
 
 from memtype._locks import RLock
 
-_PATIENCE_SECONDS = 10  # the importer may itself be waiting for a module that the forker holds
+_PATIENCE_SECONDS = 10  # a limit, since the import may be waiting for the forking thread
 
 _gate = RLock()
 _importers: set[int] = set()

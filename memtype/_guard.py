@@ -10,7 +10,7 @@ from memtype._core import Guard
 
 
 class Unwatched:
-    """Takes the place of a guard on pages whose changes could go unnoticed."""
+    """What `guard` returns for pages that cannot be watched. It is never valid."""
 
     valid = False
 

@@ -1,10 +1,10 @@
-"""The caches, registries and heaps of this process, by name, kept for dumps after they are gone.
+"""Lists this process's caches, registries and heaps, and keeps their counters after they end.
 
-Objects of one kind form a *group*, which is one row of a dump, if they were given the same name, or
-were given none and made by the same call. So a program that makes one for each request does not
-fill its dumps with them.
+A *group* is one row of a dump. It holds the objects of one kind that have the same name, or that
+have no name and were made by the same call. So a program that makes an object for each request
+still has short dumps.
 
-It takes no lock: each step that threads share is one operation on a dict or a deque.
+There is no lock, because each change to shared state is one atomic operation on a dict or a deque.
 """
 
 from __future__ import annotations
@@ -26,14 +26,12 @@ if TYPE_CHECKING:
 
 KINDS = ("cache", "registry", "heap")
 MAX_GONE = 1000
-"""This many groups with no object left keep their names. Older ones are added up as OTHERS."""
+"""Up to this many groups keep their own row after their objects end. Older ones join OTHERS."""
 _LEVELS = {"regions", "bytes", "leases", "held_bytes", "ranges", "chunks"}
 _LEVELS |= {"mapped_bytes", "used_bytes", "pending_bytes"}
 """The counters that measure what an object holds now. They are 0 once it has ended."""
 _REST = 20
-"""After reading its open members, a group waits this many times as long as that took before it
-reads them again.
-"""
+"""Limits the cost of tracking a group's peak: the pause is this many times one reading's time."""
 
 
 class Entry:
@@ -68,7 +66,7 @@ class Group:
         self.numbers = itertools.count(1)
         self.members: dict[Entry, bool] = {}
         self.totals: dict[str, Any] = {}
-        """The sums of the members that have ended and left, with their number as `instances`."""
+        """The summed counters of former members. The key `instances` says how many there were."""
         self._next_look = 0.0
 
     def fold_ended(self) -> None:
@@ -111,7 +109,7 @@ _numbers = {kind: itertools.count(1) for kind in KINDS}
 _collected: deque[Entry] = deque()
 _gone: dict[Group, bool] = {}
 followers: dict[object, list[Entry]] = {}
-"""Each new entry is appended to each of these lists."""
+"""A list for each running `measure()` block. Each new entry is appended to all of them."""
 on_enrol: list[Callable[[], None]] = []
 
 
@@ -131,8 +129,8 @@ def enrol(
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name must be a str or None, not {name!r}")
     _sweep()
-    # Only a registry's call stack is ever shown. Marking wrappers in a cache's would slow the first
-    # `detect`.
+    # Reports show only a registry's call stack, so the others use the faster `plain_stack`. That
+    # keeps the first `detect` quick.
     made_at = call_stack() if kind == "registry" else plain_stack()
     own = name or f"{kind}-{next(_numbers[kind])}"
     group = _group(kind, name or _unnamed.setdefault((kind, made_at), own))

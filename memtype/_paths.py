@@ -43,7 +43,8 @@ class Link(_Frozen):
     - `dma_buf`: it registers device memory through a dma-buf, if that has `Capability.DMA_BUF`.
     - `register_from`, `share_from`: smaller buffers are not registered, or not shared.
 
-    Where the memory's capabilities are not known, as after a bare hint, the link is believed.
+    Where the memory's capabilities are not known, as with a `MemType` hint, the link's flags alone
+    decide.
     """
 
     same_host: bool
@@ -124,8 +125,7 @@ def choose_path(
 
 def _choose(info: MemInfo, view: _buffers.View, caveat: str | None, link: Link) -> _Choice:
     if info.type is MemType.UNKNOWN:
-        # Check this before packing. If the array claims to be host memory, packing it would be a
-        # CPU copy too.
+        # This comes before "pack", because packing may read the memory with the CPU.
         why = f" ({info.reason})" if info.reason else ""
         return "stage", f"the memory is unknown{why}: only its own driver may copy it"
     if caveat:

@@ -59,7 +59,7 @@ def _names(text: str) -> list[str] | None:
 
 def _quantity(text: str, units: dict[str, Any], wanted: str) -> Any:
     lower = text.strip().lower()
-    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", lower):  # with a unit, 1,500G could be 1.5G
+    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", lower):  # no unit here: 1,500G might mean 1.5G
         lower = lower.replace(",", "")
     digits = lower.rstrip("abcdefghijklmnopqrstuvwxyz")
     try:

@@ -32,15 +32,16 @@ def name_row(error: BaseException, row: int, names: Sequence[str] | None) -> Non
     where = f"row {row}" if names is None else f"{names[row][:200]!r} (row {row})"
     if type(error) in (TypeError, ValueError, BufferError) or isinstance(error, MemtypeError):
         error.args = (f"{where}: {error}",)
-    else:  # another library's class may give its arguments a meaning
+    else:  # another library's exception may depend on its `args`
         error.add_note(f"while acquiring {where}")
 
 
 def from_signal_handler(error: BaseException | None) -> BaseException | None:
     """The error, or the one that caused it, if a signal handler raised it.
 
-    A handler is known by its arguments: Python passes it the frame that it interrupts, which is
-    also the frame that it is called from. One that has deleted those is known by being installed.
+    A handler's frame is recognised by its arguments: Python passes a handler the frame that calls
+    it. If the function has deleted its arguments, it is compared with the installed handlers
+    instead.
     """
     for _ in range(16):
         if error is None:

@@ -1,4 +1,4 @@
-"""What involves all registries of a process: shared limits, garbage collection, fork, threads."""
+"""Work that involves all of a process's registries: eviction, finalizers, fork and threads."""
 
 from __future__ import annotations
 
@@ -27,8 +27,11 @@ class Member(NamedTuple):
 
 _members: dict[_core.Core, Member] = {}
 orphans: list[tuple[_core.Core, Callable[[], None]]] = []
-"""Registries that were collected while open, and how to close each. The collector can run
-anywhere, even inside their registrar, so the next miss of any registry closes them instead."""
+"""Registries that were garbage-collected while open, with the function that closes each.
+
+A finalizer cannot close them, because it may run inside their own registrar. The next miss of any
+registry does it.
+"""
 _this_thread = threading.local()
 _threads: dict[_core.Core, threading.Thread] = {}
 
@@ -70,7 +73,7 @@ def close_orphans(only: _core.Core | None = None) -> None:
 def _close(core: _core.Core, close: Callable[[], None]) -> None:
     try:
         close()  # another thread may be doing the same, which does no harm
-    except Exception as error:  # it has no caller to go to
+    except Exception as error:  # there is no caller to raise it to
         _failures.log(error)
     if not core.closed and isinstance(registry := getattr(close, "__self__", None), _core.Base):
         registry._close()
@@ -93,7 +96,7 @@ def make_way(asking: _core.Base, code: int, count: int) -> bool:
 
 
 def _before_fork() -> None:
-    """Ends idle regions whose pages a child would not inherit: other data may share those pages."""
+    """Ends idle regions that hide their pages from a child, which may need other data on them."""
     for member in list(_members.values()):
         registry = member.registry()
         hides = member.traits.flags & _core.HIDES_PAGES_FROM_FORK
@@ -115,7 +118,7 @@ def start_threads() -> None:
 
 
 def _end_dead(member: Member) -> None:
-    """The thread holds the registry only while it works, and ends when the registry does."""
+    """A registry's thread. It drops its reference between turns, so the registry can be freed."""
     core, next_search, running = member.core, 0.0, True
     while running and not core.closed:
         if member.background:

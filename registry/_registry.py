@@ -179,7 +179,7 @@ class Registry(_core.Base[Handle]):
         Use it for memory that memtype cannot watch for frees. Hits on it skip every check. If the
         cache does see a free, the promise still ends.
         """
-        kept = self._keep(target, nbytes)  # ends by itself if nothing refers to it
+        kept = self._keep(target, nbytes)  # if it is dropped, the keep ends
         if len(self._keeps) >= self._keeps_limit:
             self._drop_ended_keeps()
         keep = Keep(self, kept)
@@ -255,7 +255,7 @@ def _takes_host_memory(traits: _traits.Traits) -> bool:
 def _before_unmap(registry: Callable[[], Registry | None], address: int, nbytes: int) -> None:
     """Ends the regions before the unmap.
 
-    A guard that depends on a driver's stamp would notice only afterwards.
+    Without this, a guard that relies on a driver's stamp would notice only after the unmap.
     """
     if (alive := registry()) is None:
         _process.close_orphans()

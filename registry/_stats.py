@@ -34,11 +34,12 @@ class RegistryStats(support.Stats):
     - `miss_seconds`: time in misses, deregistrations and callbacks, without the cache's own.
     - `causes`: `misses` and `miss_seconds`, split by cause. A deregistration outside a miss counts
       for the miss that made its region.
-    - `leases`, `held_bytes`, `oldest_lease_seconds`: the leases held now. An age is that of the
-      region's latest lease, and a lower bound if that was a hit.
+    - `leases`, `held_bytes`, `oldest_lease_seconds`: the leases held now. Ages count from each
+      region's latest lease. Hits do not read the clock, so after one the age is a lower bound.
     - `callers`, `holders`: misses and held leases by call stack, with MEMTYPE_ADVICE=1. Up to 511
-      stacks are told apart. So that a dump at exit shows a leak, `holders` remembers the leases
-      held when the registry closed or a lease was collected, if they held more bytes than now.
+      stacks are told apart. `holders` is also saved when the registry closes or a lease is
+      garbage-collected. The saved table is shown if it holds more bytes, so that a dump at exit
+      still shows a leak.
     - `reuse`: rows of `(regions, bytes, count)`. `count` misses would have been hits with
       `max_regions` and `max_bytes` that large.
     - `waits`, `wait_seconds`: the calls that waited for a GPU, and for how long.
@@ -80,7 +81,7 @@ class RegistryStats(support.Stats):
 
 
 class _Callers:
-    """Numbers the call stacks of misses, from 1. Past `bound`, new ones are all 0."""
+    """Gives each call stack a number, from 1. Once `bound` is reached, new stacks get 0."""
 
     def __init__(self) -> None:
         self.numbers: dict[str, int] = {}
@@ -104,9 +105,7 @@ class StatsReader:
             self._callers.bound = core.name_callers(self._callers)
 
     def note_copies(self) -> None:
-        """Stores the registrar's `copied_bytes`, since the registrar may be gone when a dump is
-        made.
-        """
+        """Saves the registrar's `copied_bytes`, for dumps that are made after it has gone."""
         if (registry := self._registry()) is not None:
             self._copied_bytes = getattr(registry._registrar, "copied_bytes", 0)
 

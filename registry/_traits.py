@@ -24,7 +24,7 @@ class Traits(NamedTuple):
     name: str
     alignment: int
     max_size: int
-    """0 for any."""
+    """0 means no limit."""
     types: int
     """The bit `1 << type.value` for each type that it takes; 0 for all."""
     flags: int
@@ -44,8 +44,8 @@ class Limits(NamedTuple):
 def takes_many(registrar: Any) -> bool:
     """Whether to use `register_many` and `deregister_many`.
 
-    A subclass or a wrapper that overrides a single call must see every region, so the calls for
-    many must come from the same class as the single ones, or from a subclass of it.
+    A subclass or wrapper that overrides only `register` or `deregister` expects to see every
+    region. So the batch methods are used only if the same class, or a subclass of it, defines them.
     """
     places = [getattr(registrar, "__dict__", {}), *map(vars, type(registrar).__mro__)]
 
@@ -122,7 +122,7 @@ def _lock_budget(traits: Traits) -> int:
 
 
 def _is_exempt() -> bool:
-    """The kernel heeds CAP_IPC_LOCK only in the first user namespace, which maps every user."""
+    """Whether CAP_IPC_LOCK lifts the memlock limit. It does only in the initial user namespace."""
     try:
         with open("/proc/self/status") as status, open("/proc/self/uid_map") as users:
             capabilities = next(line for line in status if line.startswith("CapEff:")).split()[1]

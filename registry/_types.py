@@ -54,11 +54,12 @@ class Registrar(Protocol[Handle]):
     - `exact`: regions are never aligned, widened or merged. Idle ones that overlap end first.
     - `overlaps = False`: it is never given a range that overlaps a live one. A view's whole array
       is then registered, with all the access that the memory allows, so that its siblings hit.
-    - `holds_owner`: a registration changes how other code's calls behave, so a region lasts only
-      while a lease or a `keep` holds its buffer. `info.base` and `info.size` are then those of the
-      whole array that the range lies in or, for a bare address, of the region.
-    - `thread_safe = False`: memtype's own thread must not call it, unless `background=True`. To
-      bound what stays taken after a free, idle regions then hold at most 64 MiB by default.
+    - `holds_owner`: a region lasts only while a lease or a `keep` holds its buffer. Set it if a
+      registration affects other code, as mlock makes madvise fail. `info.base` and `info.size` then
+      describe the whole array that the range lies in or, for a bare address, the region.
+    - `thread_safe = False`: memtype's own thread must not call it, unless `background=True`.
+      Nothing then releases freed memory until the next call, so by default idle regions hold at
+      most 64 MiB.
     - `single_thread`: the same, and only the thread that registers may call it.
     - `locks_pages`: its registrations count against RLIMIT_MEMLOCK.
     - `hides_pages_from_fork`: a forked child lacks the pages that it has registered, so idle

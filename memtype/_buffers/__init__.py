@@ -2,7 +2,7 @@
 
 The rule: a buffer's span lies inside memory that the object owns now, or the object is refused.
 Each framework's file gives a Handler for its types, and `protocols` takes all the rest. No
-framework is ever imported here: one that is not loaded has made no arrays.
+framework is imported here: if the program has not loaded it, it has no arrays from it.
 """
 
 from __future__ import annotations
@@ -31,9 +31,9 @@ class View(NamedTuple):
     owner: object = None
     """Keeps the memory alive."""
     type: MemType | None = None
-    """With `backend` and `device`, where the object says that it lives.
+    """The memory type that the object claims to have. `backend` and `device` are its claims too.
 
-    Used for an empty buffer.
+    They are used only for an empty buffer, which has no address to ask about.
     """
     backend: str | None = None
     device: int | None = None
@@ -205,7 +205,7 @@ def allocation(buffer: object) -> tuple[object, tuple[int, int] | None]:
 
 @_core.provide
 def in_place(owner: object, address: int, nbytes: int) -> bool:
-    """Whether an object that was held all along still owns these bytes."""
+    """Whether an object that the caller has kept alive still owns these bytes."""
     root, handler = _root(owner)
     is_exported = root is not owner
     if not nbytes or handler.moves == "never" or (is_exported and handler.moves != "always"):

@@ -58,8 +58,8 @@ class Description(NamedTuple):
     owner: object = None
     """What keeps the memory alive.
 
-    If the buffer can be pointed at other memory, this is a pair: what keeps the memory alive, and
-    the buffer.
+    Some buffers can be pointed at other memory. For those it is a pair, whose second item is the
+    buffer itself, so that a lease can check where it points now.
     """
     flags: int = 0
     """Bits of `Flag`. `describe` adds the bits that follow from the fields below."""
@@ -94,7 +94,7 @@ class Handler(NamedTuple):
     GONE if it owns none, and None if that is not known.
     """
     moves: Literal["never", "unless exported", "always"] = "never"
-    """Whether such an object can give its memory up while it is held."""
+    """Whether an object of this type can free or move its memory while it is alive."""
 
 
 def lies_in(description: Description, bounds: Bounds) -> bool:
@@ -109,6 +109,6 @@ def located_bounds(buffer: object) -> Bounds | None:
 
 
 def loaded_class(module: str, name: str) -> type | tuple[()]:
-    """A class for `issubclass`, which nothing matches unless its module is already imported."""
+    """A class for `issubclass`. If its module is not loaded, (), which matches nothing."""
     found: type | tuple[()] = getattr(sys.modules.get(module), name, ())
     return found

@@ -1,7 +1,7 @@
-"""JAX's arrays, by their bare pointer.
+"""JAX's arrays, read through `unsafe_buffer_pointer`.
 
-On the CPU a lease also holds an export, which makes JAX copy a donated array and not free it. On a
-GPU an export would make donation fail, so there the lease only stops being valid.
+On the CPU a lease also holds a DLPack export, so that donating the array copies its memory instead
+of freeing it. On a GPU an export would make donation fail, so there donation just ends the lease.
 """
 
 import contextlib
@@ -80,7 +80,7 @@ def _describe(array: Any) -> Description:
 def _is_computed(array: Any, exports: list[object]) -> bool:
     """Whether JAX has computed the array.
 
-    If so, this also takes the export, which would have blocked any earlier.
+    If so, this also adds a DLPack export to `exports`. Exporting earlier would have blocked.
     """
     if not array.is_ready():
         return False

@@ -1,7 +1,7 @@
 """Objects of no framework that we know: the buffer protocol, DLPack and the array interfaces.
 
-Such an object may be pointed at other memory at any time, so its owner is a pair that includes it.
-Describing one does not wait, except in the export of a DLPack object that refuses `stream=-1`.
+Such an object may be pointed at other memory at any time, so its Description's `owner` includes the
+object itself. Nothing here waits for a GPU, unless a DLPack producer refuses `stream=-1`.
 """
 
 import functools
@@ -85,7 +85,7 @@ def _capsule_bounds(capsule: object) -> Bounds | None:
 
 @_core.provide
 def sample_torch_export(versioned: bool) -> tuple[object, int | None] | None:
-    """A DLPack capsule and its tensor's handle, on which C confirms torch's layout of an export.
+    """A sample DLPack capsule and its tensor's handle, so that C can check torch's struct layout.
 
     Before 2.10, torch may export a new view, whose handle Python never sees. Those releases are
     known to have the layout, so the handle is None for them.
@@ -176,9 +176,9 @@ def _from_dlpack(buffer: Any) -> Description:
 
 
 def _dlpack_work(buffer: Any, backend: str | None, device: int) -> Work:
-    """A DLPack producer does not name its stream.
+    """The stream to wait for. A DLPack producer does not name its own stream.
 
-    It makes the stream that we pass wait for its work.
+    Instead it makes a stream of our choice wait for its work, so we pass the default stream.
     """
     default = waiting.stream(backend, 0, device)
     if default is None or _core.capturing():

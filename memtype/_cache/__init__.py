@@ -1,4 +1,4 @@
-"""The memory-type cache. Hits and hints are answered in C; this is everything else."""
+"""The memory-type cache. C answers hits and hints, and this file has the rest of `Cache`."""
 
 from __future__ import annotations
 
@@ -213,8 +213,9 @@ class Cache(_core.Detector):
     def guard(self, address: Address, nbytes: int) -> _core.Guard | None:
         """A guard on the pages under a range, or None if a change to them could go unnoticed.
 
-        A hint is never enough for a guard, nor is the stamp of memory that was pinned after its
-        allocation. A guard can turn false though the pages stayed:
+        Memory that is known only from a hint gets no guard. Memory that was pinned after its
+        allocation needs a host source, since its stamp does not change with its pages. A guard can
+        turn false though the pages stayed:
 
         - a call that would have freed them then fails, or leaves it to the kernel (`MADV_FREE`);
         - its source stops, or may have missed a call;
@@ -232,8 +233,8 @@ class Cache(_core.Detector):
     def _observe(self, address: Address, nbytes: int, skip_files: bool = False) -> _core.Guard:
         """A guard for the checker.
 
-        It is never refused, so it may miss a change. It records every free that is reported, even
-        after it has ended.
+        Unlike `guard`, this also takes pages that cannot be fully watched, so it may miss a change.
+        It goes on recording frees after it has turned false.
         """
         start, nbytes = checked_range(address, nbytes)
         self._open()
@@ -306,7 +307,7 @@ _default_lock = RLock()
 
 @_core.provide
 def default_cache() -> Cache:
-    """The cache behind `memtype.detect`, made at first need and again after it is closed."""
+    """The cache behind `memtype.detect`, made on first use, and again if it was closed."""
     global _default
     with _default_lock:
         if _default is None or _default._closed:

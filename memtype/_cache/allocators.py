@@ -1,7 +1,7 @@
-"""Which arrays own memory that comes and goes through libc, where the hooks hear of it.
+"""Tells which arrays get their memory from libc, so that the hooks are sure to see its free.
 
-This matters only beside a library that makes its own system calls. An array that merely wraps
-memory, as one from `np.frombuffer` or `torch.from_dlpack` may, says nothing about whose it is.
+This matters only if the process has a library that makes its own system calls. An array that merely
+wraps memory, as from `np.frombuffer` or `torch.from_dlpack`, could wrap that library's.
 """
 
 import functools
@@ -47,9 +47,9 @@ def _is_numpys(array: object) -> bool:
 
 
 def _is_torchs(storage: Any) -> bool:
-    """A storage that wraps foreign memory is never resizable.
+    """Whether torch allocated the storage. One that wraps foreign memory is never resizable.
 
-    `Tensor.numpy` and `torch.load` leave torch's own storages like that too. torch has no call that
-    tells them apart, so they count as foreign.
+    torch's own storages also stop being resizable after `Tensor.numpy` or `torch.load`. No call
+    tells the two cases apart, so those count as foreign too.
     """
     return bool(storage.resizable() or storage.is_shared())

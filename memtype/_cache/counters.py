@@ -1,4 +1,4 @@
-"""The counters of a cache that Python keeps: those of the slow path."""
+"""A cache's counters for the queries that Python answers. C counts the rest."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Counters:
     def count(
         self, info: MemInfo | None, driver: int, missed: bool, nbytes: int, since: float
     ) -> None:
-        """One query that began at the time `since`. `info` is None if a driver raised."""
+        """Counts a query that began at the time `since`. `info` is None if a driver raised."""
         code = 0 if info is None else info.type._value_
         unknown = info is not None and not code
         if unknown:

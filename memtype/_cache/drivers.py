@@ -72,7 +72,7 @@ class Slot:
         )
 
     def stamp(self, address: int) -> int:
-        """The stamp, read from Python. A driver without one gives 1 if `query` answers, or 0."""
+        """Calls the driver's `stamp`. If it has none: 1 if it claims the address, else 0."""
         if not self.stamped:
             return int(self.query(address) is not None)
         stamp = self._call(self.driver.stamp, address)
@@ -84,13 +84,13 @@ class Slot:
         )
 
     def follows_from_signature(self, address: int, info: MemInfo) -> bool:
-        """Whether C may give this answer to each allocation that has the same signature."""
+        """Whether C may reuse this answer for similar allocations (_core/cache/driver_miss.h)."""
         return bool(
             self.describe and self._call(self.driver._follows_from_signature, info, address)
         )
 
     def flags(self, info: MemInfo) -> int:
-        """The flags that a guard needs to know about one of this driver's answers."""
+        """The entry's flags for an answer. They say whether a guard can rely on its stamp."""
         pinned_later = info.origin is Origin.REGISTERED or (
             info.origin is None and info.type is MemType.PINNED
         )
@@ -98,7 +98,7 @@ class Slot:
             return _core.HOST_PAGES
         try:
             return 0 if getattr(self.driver, "vouches", bool)(info) else _core.WEAK_STAMP
-        except Exception:  # the answer itself is good, and must not fail for this
+        except Exception:  # `detect` has its answer, so only refuse guards
             plugins.warn("the %s driver's vouches() raised", self.name, exc_info=True)
             return _core.WEAK_STAMP
 

@@ -1,7 +1,7 @@
 """The slow path: walks a range entry by entry, and fills the gaps from the drivers.
 
-C answers the misses on plain host memory, and on GPU allocations like one that has been here before
-(_core/cache/host_miss.h).
+C answers two kinds of miss itself: those on plain host memory (_core/cache/host_miss.h), and those
+on a GPU allocation that resembles an earlier one (_core/cache/driver_miss.h).
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ class Resolver:
             table.report_misses(counters.count_caller)
 
     def detect(self, address: int, nbytes: int, bare: bool) -> MemInfo:
-        """Answers and counts a query that C could not.
+        """Answers and counts a query that C could not answer.
 
         `bare` means that no object holds the memory.
         """
@@ -72,9 +72,7 @@ class Resolver:
     def resolve(
         self, address: int, nbytes: int, keep: bool, bare: bool
     ) -> tuple[MemInfo, int, bool]:
-        """Returns the answer, the number of the driver that gave its last part, and whether it was
-        a miss.
-        """
+        """Returns (answer, the number of the last driver that it came from, whether it missed)."""
         entry, end = self.table.entry, address + nbytes
         parts: list[MemInfo] = []
         missed = False
@@ -110,7 +108,7 @@ class Resolver:
         """Asks the drivers about one address, and offers the answer to the table."""
         if self.sources.dormant:
             self.sources.wake()
-        since = self.table.changes()  # read first, so that any later change voids the answer
+        since = self.table.changes()  # the table rejects the answer if a change follows this
         for slot in self.drivers.claimants:
             if (answer := self._ask(slot, since, address, end, keep)) is not None:
                 return answer
@@ -249,7 +247,7 @@ class Resolver:
         self.table.record(address, nbytes, answer)
 
     def _record_reported(self, address: int, nbytes: int, info: MemInfo) -> None:
-        if self.table.entry(address, False) is None:  # the event dropped all but a recorded entry
+        if self.table.entry(address, False) is None:  # an entry from `Cache.record` takes priority
             self.record_untrusted(address, nbytes, info)
 
 

@@ -98,10 +98,10 @@ def _objection(kind: Kind, name: str) -> str | None:
 
 
 def choose(kind: Kind, given: Iterable[Any] | None) -> list[Any] | None:
-    """The names and objects that an argument or else the setting asks for. None: automatic.
+    """The plug-ins that `given` lists or, if it is None, the setting. None means automatic.
 
-    Among sources, "auto" stays in the list for the cache to act on. Among drivers it is replaced
-    by the installed ones that the list does not give itself.
+    Among sources, "auto" stays in the list for the cache to act on. Among drivers it is replaced by
+    the installed drivers that are not already listed.
     """
     chosen = _asked_for(kind, given)
     if kind == "source" or chosen is None or AUTO not in chosen:

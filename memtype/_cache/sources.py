@@ -83,9 +83,9 @@ class SourceSet:
         """The source that reports no events, but counts its driver's calls into the kernel."""
         self.complete: tuple[Feed, ...] = ()
         self.watching_answers: tuple[Feed, ...] = ()
-        """The host sources that `detect` asks to watch a mapping.
+        """The host sources that `detect` asks to watch each mapping that it caches.
 
-        They are the ones written in Python that the user has named.
+        Only sources that the user has named do this, and only if the libc hooks are not running.
         """
         self.dormant: list[Any] = []
         """In a forked child: the named host sources, which start again at the first miss."""
@@ -143,9 +143,9 @@ class SourceSet:
     def _rewire(self, changed: Feed | None = None) -> None:
         """Brings the table in line with the active sources and drivers.
 
-        Hits go on meanwhile, so the order matters. Listen for events before anything counts as
-        watched. Drop the old entries before host hits may skip a driver. The drop also voids the
-        fills under way.
+        Other threads keep hitting meanwhile, so the order matters. First listen for a new source's
+        events, then drop the entries made without it, and only then let host hits skip a driver.
+        The drop also rejects the answers of misses that are under way.
         """
         with self._lock:
             drivers = self._drivers
@@ -194,7 +194,7 @@ class SourceSet:
         self.table.set_host_source(source, why_none, next_try, self._untried(source))
 
     def _untried(self, source: int) -> int:
-        """The channel of a source that has not been started yet, but that C may ask for.
+        """The channel of a host source that C may ask us to start, or 0 if there is none.
 
         See `start_hooks` and `add_userfaultfd`.
         """
@@ -215,13 +215,13 @@ class SourceSet:
         )
 
     def counts_free(self, slot: Slot, address: int, info: MemInfo) -> bool:
-        """Whether this allocation's free will show in its driver's count of kernel calls."""
+        """Whether freeing this allocation will raise the count of its driver's kernel calls."""
         feed = self._counting
         if feed is None or feed.driver != slot.name:
             return False
         try:
             return bool(feed.source.counts_free(address, info))
-        except DriverError:  # perhaps it was just freed; its hits then go on being checked
+        except DriverError:  # perhaps just freed; with False, its hits are still checked
             return False
 
     def start_host_source(self) -> None:
@@ -240,9 +240,10 @@ class SourceSet:
             self._rewire()
 
     def start_hooks(self) -> bool:
-        """Starts or repairs the libc source, for a bare address. False if it is not to be had.
+        """Starts or repairs the libc source, for a bare address. False if it cannot run.
 
-        No other source hears of mprotect, so none would save such an address its check.
+        Without it, each hit on a bare address must check that it is still readable, since no other
+        source reports mprotect.
         """
         with self._starting:
             if self.automatic and "host" not in self.by_driver and "libc" not in self._tried:
@@ -278,7 +279,7 @@ class SourceSet:
         self._lock, self._starting = RLock(), RLock()
         self._next_try, self._retry_after = 0, _FIRST_RETRY_NS
         self._tried = set()
-        # Its hook stays installed in the child.
+        # A source that only counts calls keeps running, since the child inherits its hook.
         self._started = [feed for feed in self._feeds if _counts_calls(feed)]
         for feed in [feed for feed in self._feeds if feed not in self._started]:
             if feed.driver == "host" and feed.named:

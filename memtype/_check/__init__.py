@@ -2,8 +2,9 @@
 
 - startup/sitecustomize.py runs in every Python process, and waits for a library that registers.
 - `libraries` then wraps that library's calls: see `nixl`, `mooncake`, `verbs` and `pins`.
-- The wrappers tell `owners`, which keep a guard on each registration's `pages` and give verdicts.
+- The wrappers tell `owners`, which guard each registration's `pages` and decide if it is stale.
 - The process's `ledger` holds the owners, and reports what they find.
 
-It only watches. No wrapper changes an argument or a result, raises, or keeps a buffer alive.
+The checker only watches. No wrapper changes an argument or a result, raises, or keeps a buffer
+alive.
 """

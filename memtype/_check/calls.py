@@ -27,7 +27,7 @@ class Call(NamedTuple):
 
 
 def numbers(values: Sequence[Any]) -> list[int]:
-    """Reads by index, so that an iterator raises here and is not used up."""
+    """The values as ints. Indexing fails on an iterator, where looping would use it up."""
     return [int(values[index]) for index in range(len(values))]
 
 
@@ -43,7 +43,8 @@ def replace(target: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
 def _is_memtypes() -> bool:
     """Whether memtype made the call.
 
-    Those are not checked: a Registry may keep a region whose memory was freed, but never uses it.
+    Such calls are not checked: a Registry may keep a region whose memory was freed, but never uses
+    it.
     """
     registry = sys.modules.get("registry")
     return _callers.package_of(sys._getframe(2)) in ("memtype", "registry") or (
@@ -96,8 +97,8 @@ def deregisters(
             call, found = Call(args, kwargs), None
             with ledger.never_failing(name):
                 if found := owner(call):
-                    # Count them as deregistered before the call, and even if it fails. That errs on
-                    # the side of reporting no error.
+                    # Count them as deregistered before the call, even though it may fail. A missed
+                    # error is better than a false one.
                     ending = None
                     try:
                         ending = keys(call)

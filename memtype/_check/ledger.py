@@ -1,8 +1,8 @@
 """What the checker keeps for the whole process: its owners, its findings, a lock and a thread.
 
-A finalizer or a signal handler may deregister at any point, on a thread that holds any lock. So a
-change does not wait for another: it is queued, and whoever has our lock runs it. The thread
-*sweeps* the registrations twice a second, for those that only peers use.
+A finalizer or a signal handler may deregister at any point, on a thread that holds any lock. So if
+our lock is taken, a change is queued, and the lock's holder runs it. Twice a second a thread
+*sweeps*: it checks all registrations, since this process never sees a peer use one.
 """
 
 import contextlib
@@ -41,12 +41,12 @@ class Ledger:
         self._jobs: deque[Callable[[], None]] = deque()
         self._lock = threading.Lock()
         self._sweeper: int | None = None
-        """The thread that is in a sweep. It holds none of the program's locks."""
+        """The thread that is sweeping. It holds no lock of the program's, so waiting is safe."""
         self._unstarted = [True]
 
     def start(self) -> None:
         with contextlib.suppress(IndexError):
-            self._unstarted.pop()  # only one thread succeeds
+            self._unstarted.pop()  # atomic, so only one thread goes on
             # Import it now. A later import could map a library at the address of a freed buffer.
             late("memtype._report.render.findings")
             cache()
@@ -54,9 +54,10 @@ class Ledger:
             start_thread(self._keep_sweeping)
 
     def run(self, job: Callable[[bool], None]) -> None:
-        """Runs `job(True)` now if it can.
+        """Runs `job(True)` now if the lock can be taken.
 
-        Otherwise `job(False)` runs later, by which time the program may have freed more pages.
+        Otherwise it queues `job(False)`. False tells the job that the program may have freed more
+        pages since.
         """
         behind_a_sweep = self._sweeper not in (None, threading.get_ident())
         with self.turn(_PATIENCE_SECONDS if behind_a_sweep else 0) as have_it:
@@ -196,7 +197,7 @@ def owner(library: str, holder: object, *, ends_with_holder: bool = False) -> Ow
 
 
 def _collected(key: int, ended: Owner, by_deregistering: bool) -> None:
-    if owners.get(key) is ended:  # otherwise it belongs to the parent process
+    if owners.get(key) is ended:  # false in a forked child, for an owner of its parent's
         del owners[key]
         _ledger.run(functools.partial(ended.end, by_deregistering))
 

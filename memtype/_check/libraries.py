@@ -26,7 +26,7 @@ _MODULES: dict[str, Callable[[ModuleType], None]] = {
 
 
 def expect(package: str) -> None:
-    """Has a package's modules wrapped once they are imported."""
+    """Arranges to wrap a package's modules when they are imported."""
     modules = {name: wrap for name, wrap in _MODULES.items() if name.startswith(f"{package}.")}
     if package.startswith("nixl"):  # nixl, nixl_cu12, nixl_cu13, nixl_rocm...
         modules = {f"{package}._bindings": nixl.wrap}

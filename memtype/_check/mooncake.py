@@ -9,8 +9,7 @@ from memtype._check import calls, ledger
 from memtype._check.calls import Call
 from memtype._check.owners import Owner, Row
 
-# Where a call takes its address and its length (or lists of them). Each is given as a position and
-# a keyword.
+# The position and keyword of a call's address argument, then those of its length argument.
 _Place = tuple[int, str, int, str]
 
 _ENGINE_USES: dict[_Place, str] = {

@@ -1,4 +1,4 @@
-"""NIXL, at its bindings, which `nixl_agent` and every other Python caller go through."""
+"""Wraps NIXL's bindings, which `nixl_agent` and every other Python caller go through."""
 
 import weakref
 from collections.abc import Hashable
@@ -46,7 +46,7 @@ def _noting_backends(function: Any) -> Any:
 
 
 def _rows_by_backend(call: Call) -> list[list[Row]]:
-    """The descriptors, for each back end that the call goes to and that holds pages."""
+    """The call's descriptors, once for each of its back ends that pins pages."""
     descs, chosen = call.get(1, "descs"), calls.numbers(call.get(2, "backends", []))
     if (segment := int(descs.getType())) > _LAST_MEMORY:
         return []
@@ -67,8 +67,8 @@ def _keys(call: Call) -> list[Hashable]:
 
 
 # A NIXL handle is a number. `Owner.handles` maps it to its local descriptors and, for a prepared
-# transfer, their indices. These wrappers run for every transfer, so they only store their
-# arguments. Those are examined only if some registration has gone stale.
+# transfer, their indices. The wrappers below run for every transfer, so they only store their
+# arguments. The descriptors are read only if some registration has gone stale.
 
 
 def _prepare(function: Any) -> Any:
@@ -150,7 +150,7 @@ def _release(function: Any) -> Any:
 
 
 def _strided(rows: Any, indices: list[int]) -> list[tuple[int, int]]:
-    """Each row is (address, length, device, stride, count). The indices count their blocks."""
+    """The blocks at `indices`, numbered across rows of (address, length, device, stride, count)."""
     ends, found = rows[:, 4].astype("int64").cumsum(), []
     for index, row in zip(indices, ends.searchsorted(indices, "right"), strict=True):
         address, nbytes, _, stride, count = map(int, rows[row])

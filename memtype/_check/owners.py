@@ -32,7 +32,7 @@ Row = tuple[Hashable, int, int]
 """The key that will deregister a range, its address and its length."""
 
 MOST_KEYS = 256
-"""The most call stacks, reasons or findings that a record tells apart."""
+"""A record stores at most this many distinct call stacks, reasons or findings."""
 _GRACE = 4
 _LOOKING_SECONDS = 0.01
 """How long one sweep looks for new pages under an owner's stale registrations."""
@@ -45,7 +45,7 @@ _serials = itertools.count()
 guarded_by_the_program: set[int] = set()
 """The start addresses of the program's own guards.
 
-A cache with a guard may keep a stale registration, but will not use it.
+A program that guards a buffer may keep its stale registration, but knows not to use it.
 """
 
 
@@ -70,7 +70,7 @@ class Owner:
         self.handles: dict[int, Any] = {}
         """The library's transfer handles. Only its wrappers use them."""
         self.stands: Callable[[int], bool] = lambda address: True
-        """Whether the registration at an address may still exist."""
+        """False if the registration at an address is known to have ended without our seeing it."""
         self._guards: dict[Registration, Guard] = {}
         self._found: dict[tuple[int, int], Guard] = {}
         """For the range of each recent transfer, the guard of the registration that covered it."""
@@ -93,8 +93,8 @@ class Owner:
     def is_sound(self, lookups: int = 1) -> bool:
         """True if no registration is stale.
 
-        It also returns False if checking them all would take longer than looking up the transfer's
-        ranges.
+        This is a shortcut. If testing every guard would take longer than `lookups` searches by
+        range, it returns False without testing.
         """
         guards = self._guards
         if self._stale or len(guards) > lookups * _TESTS_A_LOOKUP:
@@ -240,10 +240,10 @@ class Owner:
             self._refresh(registration)
 
     def _share_refilled(self, stale: Registration) -> float:
-        """The share of the lost pages that has been replaced.
+        """The fraction of the registration's lost range where new pages now lie.
 
-        It is 0 where that does no harm: the registration has ended, or the program has its own
-        guard on it.
+        It is 0 if new pages do no harm: the registration has ended, or the program guards it
+        itself.
         """
         if stale.reported or stale.pages.start in guarded_by_the_program:
             return 0
@@ -255,7 +255,7 @@ class Owner:
     def sweep(self) -> None:
         self._refresh_all()
         shrinking, self._count_at_sweep = self._count < self._count_at_sweep, self._count
-        if shrinking:  # the program is deregistering, and may be about to reach these
+        if shrinking:  # the program is deregistering, and the stale ones may be next
             return
         deadline = time.thread_time() + _LOOKING_SECONDS
         for stale in list(self._stale):
@@ -268,7 +268,7 @@ class Owner:
                 self._ledger.find(self.record, "replaced", stale)
 
     def judge(self) -> None:
-        """Gives the last verdict on what the program has not deregistered."""
+        """Reports the stale registrations that the program never deregistered."""
         self._refresh_all()
         for stale in list(self._stale):
             if not self.stands(stale.pages.start):

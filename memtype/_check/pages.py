@@ -13,20 +13,20 @@ _LARGE = 64 << 20
 _SAMPLES = 8
 _ON_A_GPU = (MemType.DEVICE, MemType.MANAGED)
 
-_mincore = ctypes.PyDLL(None).mincore  # PyDLL keeps the GIL, which can take 5 ms to get back
+_mincore = ctypes.PyDLL(None).mincore  # PyDLL keeps the GIL; taking it back could cost 5 ms
 _mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p]
 
 
 @functools.cache
 def cache() -> Cache:
-    """A cache of our own, so that the program's counters stay as they would be."""
+    """The checker's own cache, so that checking does not change the program's counters."""
     made = Cache(name=CACHE_NAME)
     _instances.hide("cache", made.name)
     return made
 
 
 class Pages:
-    """The pages that lay under a range when this was made."""
+    """The pages that a range had when it was registered."""
 
     __slots__ = ("_calls", "_file", "end", "gap", "guard", "info", "lost", "start")
 
@@ -60,7 +60,8 @@ class Pages:
         if mapping and not mapping.anonymous and not mapping.is_gpu:
             self._file = mapping
             self._calls = cache()._observe(start, nbytes, skip_files=True)
-        # Watching a file allocates its missing pages, which the program may never have done.
+        # Watching a file allocates its untouched pages, and the checker must not add to the
+        # program's memory use.
         sparse = bool(self._file) and not _all_resident(start, self.end)
         self.guard = cache()._observe(start, nbytes, skip_files=sparse)
         if sparse:
@@ -76,7 +77,8 @@ class Pages:
         if self.guard is None or self.guard.valid:
             return True
         freed = self.guard._freed_range
-        # A GPU's pool keeps its pages from one allocation to the next.
+        # A free in a GPU's pool is no proof, since the pool keeps the pages for the next
+        # allocation.
         if not freed or self.info.origin is Origin.POOL or self._maps_the_same_pages(freed[0]):
             self.guard = self._calls = self._file = None
             self._watch()

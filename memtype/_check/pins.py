@@ -1,7 +1,7 @@
 """Host memory that is pinned for a GPU, through torch, CuPy or cuda-python.
 
-A pin belongs to the process, so one library may end what another made. Any copy may use it, so no
-use is ever seen.
+A pin belongs to the whole process, so one library may unpin what another pinned. Any GPU copy may
+use a pin, so the checker does not see its uses.
 """
 
 from collections.abc import Callable

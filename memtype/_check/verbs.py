@@ -77,7 +77,7 @@ def wrap_queues(module: ModuleType) -> None:
 def _rows(call: Call) -> list[Row]:
     """The region's range.
 
-    Given no address, a region allocates its own buffer or lies on a device.
+    There is none if the call gives no address, since pyverbs then allocates the memory itself.
     """
     address, nbytes = call.get(4, "address"), call.get(2, "length", 0)
     follows = int(call.get(3, "access", 0)) & _ON_DEMAND or call.get(5, "implicit")

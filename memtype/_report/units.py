@@ -1,4 +1,4 @@
-"""Numbers and foreign text, as people read them."""
+"""Formats sizes, times and untrusted text for display."""
 
 
 def size(nbytes: float) -> str:
@@ -27,7 +27,7 @@ def count(number: int, noun: str, plural: str | None = None) -> str:
 
 
 def plain(text: str) -> str:
-    """Spells out control characters, so that a name cannot steer a terminal or forge a line."""
+    """Escapes control characters, so that a name cannot control a terminal or fake a line."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -38,7 +38,7 @@ class Vendor(NamedTuple):
     packages: tuple[str, ...] = ()
     """The Python packages whose streams, contexts and pointers are this vendor's."""
     has_build_of: Callable[[str], bool] | None = None
-    """Whether the loaded build of a package that another row lists is really this vendor's."""
+    """Whether the loaded torch or CuPy was built for this vendor, though it calls itself CUDA."""
     cuda_array_interface: bool = False
     """Whether frameworks take its device memory through `__cuda_array_interface__`."""
     device_node: str | None = None

@@ -21,7 +21,7 @@ from memtype._errors import UnavailableError
 from memtype._types import MemInfo, MemType
 
 Steps = list[Callable[[], object]]
-"""A method appends a step that undoes each thing it sets up. The caller runs them, last first."""
+"""Undo steps. A method appends one for each thing it sets up. The caller runs them in reverse."""
 
 
 class Layout(NamedTuple):
@@ -58,7 +58,7 @@ class Memory(Protocol):
         return True
 
     def pins_in_place(self, device: int) -> bool:
-        """Whether kernels reach memory that `Pinning.pin` has pinned at its address on the host."""
+        """Whether GPU kernels can use the host address of memory that `Pinning.pin` has pinned."""
         return False
 
     def pci_bus_id(self, device: int) -> str | None:
@@ -222,7 +222,7 @@ class Pinning(Protocol):
         """A dma-buf for the caller to close and the offset of `address` in it, or None."""
 
     def shared_blocks(self, address: int, nbytes: int) -> tuple[int, int, Hashable] | None:
-        """The blocks under a range, if other allocations come and go in them. Otherwise None.
+        """The physical blocks under a range, if other allocations can share them. Otherwise None.
 
         Gives their address, their size, and a key that is equal only for the same physical memory.
         """

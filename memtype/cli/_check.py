@@ -1,6 +1,6 @@
 """`memtype run --check`: runs the command as a child, waits for it, and gives the verdict.
 
-No checked process changes its own exit status, since its launcher or parent would act on that.
+Only this process's exit status reports errors. If a rank's did, its launcher would stop the job.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ ERRORS_FOUND = 3
 _STARTUP = Path(memtype.__file__).with_name("_check") / "startup"
 _PR_SET_PDEATHSIG = 1
 _SIGNALLING_SECONDS = 0.02
-"""How long a sender may take to go through the processes of a job."""
+"""How long a launcher may take to signal all the processes of a job."""
 _PASSED_ON = {
     signal.SIGHUP,
     signal.SIGINT,
@@ -75,10 +75,11 @@ def _wait_for(path: str, words: list[str], environment: dict[str, str]) -> int:
 
 
 class _SignalProbe:
-    """An idle process beside the command, in which signals stay blocked.
+    """Tells whether a signal was sent to the whole process group, or only to this process.
 
-    A terminal, `timeout` or a launcher signals a whole group, the command included. Passing that on
-    would make it two signals, and many servers take the second for an order to stop at once.
+    A terminal, `timeout` or a launcher signals the group, so the command already has the signal.
+    Forwarding it would send a second one, which many servers take as an order to stop at once. The
+    probe is an idle process in the group with signals blocked, whose pending signals can be read.
     """
 
     def __init__(self) -> None:

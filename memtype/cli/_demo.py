@@ -200,8 +200,7 @@ def _register(registry: Any, name: str) -> None:
 
     with _anonymous() as pages, contextlib.ExitStack() as kept:
         span = memtype.extent(pages)
-        # A lock changes how other code's calls behave, so mlock's regions are cached only under a
-        # keep.
+        # Mlock's regions are cached only under a keep, since locked pages make madvise fail.
         watched = name != "mlock" and memtype.default_cache().guard(*span) is not None
         if not watched:
             kept.callback(registry.keep(pages).release)

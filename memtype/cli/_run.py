@@ -64,7 +64,8 @@ def _is_python(name: str) -> bool:
     """Whether to run this path as a Python script, rather than execute it directly."""
     if os.path.isdir(name):
         return os.path.exists(os.path.join(name, "__main__.py"))
-    if name.endswith(".py") or not os.path.isfile(name):  # a pipe cannot be read twice
+    # Do not read a pipe, or the program would lose its first line.
+    if name.endswith(".py") or not os.path.isfile(name):
         return name == "-" or os.path.exists(name)
     with open(name, "rb") as file:
         first = file.readline(256)

@@ -44,7 +44,7 @@ def execute(options: argparse.Namespace) -> int:
     from memtype._report.render import page, summary, text
 
     if options.html and options.html.lower().endswith(".json"):
-        # `--html dumps/*.json` would put the page in place of the first dump.
+        # `--html dumps/*.json` would overwrite the first dump with the page.
         raise MemtypeError(f"--html takes the page to write, not {options.html}: --html page.html")
     dumps, problems = [], []
     max_size = _settings.get("STATS_MAX_SIZE")

@@ -70,7 +70,8 @@ def execute(options: argparse.Namespace) -> int:
             width, height = shutil.get_terminal_size()
             body = show(source.poll(), width=width - 1, height=height - 1) or nothing
             title = f"memtype top  {time.strftime('%X')}  every {options.interval:g} s  q quits"
-            # One short of the width: clearing to the end of a full line would erase its last cell.
+            # Leave the last column empty. On a full line, "clear to end" would erase its last
+            # character.
             lines = [line[: width - 1] + "\x1b[K" for line in [title, "", *body][:height]]
             print("\x1b[H" + "\n".join(lines) + "\x1b[J", end="", flush=True)
             if _quits(options.interval):

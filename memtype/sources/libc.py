@@ -27,8 +27,8 @@ own functions and malloc. It refuses to run with:
 - libc's code left writable, since another library could then change it unnoticed;
 - another copy of memtype in the process that has hooked libc first.
 
-The hooks of UCX, Open MPI and libfabric end in syscall(), where ours hear them. UCX 1.13 makes
-brk's system call itself, so that site in libucm is patched too.
+UCX, Open MPI and libfabric hook libc too, but make their calls through syscall(), which we hook.
+UCX 1.13 makes brk's system call itself, so that site in libucm is patched too.
 
 Three cases are safe but cost hits. Before Linux 5.12 a fork can move the parent off its pinned
 pages, so it ends every host guard. shmat with SHM_REMAP at a multiple of 2 MiB reports whole huge
@@ -51,8 +51,8 @@ AUTOMATIC = os.uname().machine == "x86_64"
 _START_SECONDS = 1.0
 """How long `start` waits for another library to finish patching libc. UCX 1.22 takes 0.4 s.
 
-It waits twice as long for a fork or another thread's `start`, and then leaves the rest to
-`settled`.
+For a fork or another thread's `start` it waits twice as long. If it is still blocked then,
+`settled` installs the hooks later.
 """
 
 _PATIENCE_SECONDS = 5.0
@@ -127,7 +127,7 @@ class Libc:
             return False
 
     def covers(self, address: int, info: object) -> bool:
-        """Always False. This source watches only the pages that a cache marks from C."""
+        """Always False: the cache asks this source to watch pages from C, not through here."""
         return False
 
 

@@ -2,13 +2,13 @@
 
 It needs userfaultfd's write-protect mode, which arm64 lacks in Linux 6.1, and takes one thread and
 eight descriptors. A mapping is watched whole, from its first guard or region until its last is
-released. If it is named and the hooks are not, `detect` starts watches too, so that subscribers
-hear of those frees. They last until the cache is closed, and make reading shared memory take more
-page faults.
+released. If the user names this source and the hooks are not running, `detect` starts watches too,
+so that subscribers hear of those frees. Such watches last until the cache is closed, and make
+reading shared memory take more page faults.
 
-- A hit finds unmaps in progress by the kernel's refusal of UFFDIO_WRITEPROTECT. It waits about a
-  millisecond at most for them, and then registers uncached. Past eight watched mappings some share
-  a descriptor, so frees in one can delay hits on another.
+- A hit tests for unmaps in progress with UFFDIO_WRITEPROTECT, which fails during one. It waits
+  about a millisecond at most for them, and then registers uncached. Past eight watched mappings
+  some share a descriptor, so frees in one can delay hits on another.
 - A watch and its guards end once blocks mapped over it have added about 512 mappings. No new watch
   starts past half of vm.max_map_count.
 - The kernel reports an madvise before it takes the pages, and never says when it has. So for a

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from memtype import support
 from registry.registrars._shared import Span
 
-SMALLEST = 1 << 20  # for a smaller region, looking would cost as much as registering
+SMALLEST = 1 << 20  # for a smaller region, measuring would cost as much as registering
 NOT_FILES = ("/dev/zero", "/anon_hugepage")
 
 # Flags in the top byte of a /proc/self/pagemap entry. The table maps that byte to 1 for a copy.

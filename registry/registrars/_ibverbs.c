@@ -1,7 +1,7 @@
 /* Calls libibverbs without the GIL, through function addresses that _protection_domain.py finds.
  *
- * A region is a Python object from before it is registered, and deregisters itself when it is
- * freed. So an interrupt cannot leave a key open that nobody knows of. */
+ * A region's Python object is made before the registration, and deregisters it when freed. So a
+ * KeyboardInterrupt cannot leak a key. */
 #include <Python.h>
 #include <structmember.h>
 
@@ -31,7 +31,7 @@ typedef struct {
                                     int access);
     int (*dereg_mr)(struct ibv_mr *);
     pid_t pid;        /* a forked child shares the device, so it could end its parent's regions */
-    atomic_int calls; /* those under way: raised with the GIL, and lowered without it */
+    atomic_int calls; /* calls under way; raised with the GIL, lowered without it */
     Region *regions;  /* a list, under the GIL */
 } Domain;
 

@@ -49,7 +49,8 @@ class IoUring:
             raise TypeError(f"slots must be an integer, not {slots!r}")
         if not 1 <= slots <= MAX_SLOTS:
             raise ValueError(f"slots must be from 1 to {MAX_SLOTS}, not {slots}")
-        # A descriptor of our own: the caller's could be closed, and its number given to a new ring.
+        # Duplicate the descriptor, since the caller could close theirs and a new ring could get its
+        # number.
         self._fd = _new_ring() if ring is None else os.dup(_descriptor(ring))
         if code := _control(
             self._fd, REGISTER_BUFFERS2, struct.pack("IIQQQ", slots, SPARSE, 0, 0, 0)
@@ -146,7 +147,7 @@ def _new_ring() -> int:
 
 
 def _refuses_other_threads(fd: int) -> bool:
-    """No call reads a ring's setup flags, so a second thread tries to clear an empty slot."""
+    """Tests for SINGLE_ISSUER by clearing an empty slot from another thread. No call reads it."""
     codes = []
     probe = threading.Thread(target=lambda: codes.append(set_buffer(fd, 0, 0, 0)))
     probe.start()

@@ -40,10 +40,10 @@ def open_domain(pd: Any) -> tuple[Domain, ctypes.CDLL]:
 
 
 def _inside_pyverbs(pd: Any, kind: Any) -> tuple[int, list[weakref.WeakSet[Any]]]:
-    """A PD's pointer, and the sets whose members it closes before it closes itself.
+    """A pyverbs PD's C pointer, and the sets of objects that `PD.close` closes first.
 
-    pyverbs offers neither: in older releases, reading `PD.pd` takes the pointer for a Python
-    object. The pointer is the first field that the class adds to its base.
+    pyverbs exposes neither safely: older releases' `PD.pd` treats the pointer as a Python object.
+    So the pointer is read from memory, where it is the first field that the class adds to its base.
     """
     address = _word(id(pd) + kind.__base__.__basicsize__)
     if not address:
@@ -58,7 +58,7 @@ def _inside_pyverbs(pd: Any, kind: Any) -> tuple[int, list[weakref.WeakSet[Any]]
 
 
 def _library_of(pd: int) -> ctypes.CDLL:
-    """The device's provider library, through which the symbols of its own libibverbs are found.
+    """The device's provider library. Symbol look-ups in it find the libibverbs that it uses.
 
     Wheels bundle copies of libibverbs, and the private structures differ between releases. So the
     one that is installed as libibverbs.so.1 may be the wrong one.

@@ -34,7 +34,7 @@ EXHAUSTED = (errno.ENOMEM, errno.ENOSPC, errno.EAGAIN)
 
 @dataclass
 class _Blocks:
-    """The registration of some blocks of GPU memory. It ends when its last Part lets go of it."""
+    """One registration of some GPU memory blocks. It ends when its last Part is closed."""
 
     region: MemoryRegion
 
@@ -84,9 +84,9 @@ class Verbs:
         self.copied_bytes = 0
         self._blocks: weakref.WeakValueDictionary[Hashable, _Blocks] = weakref.WeakValueDictionary()
         status = getattr(self._library, "ibv_is_fork_initialized", None)  # from rdma-core 35
-        # On an older kernel a fork either hides registered pages from the child, or leaves the NIC
-        # with pages that the parent no longer uses. With RDMAV_HUGEPAGES_SAFE the library may hide
-        # more than the region, which we cannot undo.
+        # On an older kernel, a fork either hides registered pages from the child or leaves the NIC
+        # with pages that the parent no longer uses. With RDMAV_HUGEPAGES_SAFE, libibverbs may hide
+        # whole huge pages on any kernel, and we cannot undo that.
         self.hides_pages_from_fork = (
             not status or status() != FORK_UNNEEDED or "RDMAV_HUGEPAGES_SAFE" in os.environ
         )
@@ -125,9 +125,9 @@ class Verbs:
     def _marks_pages(self) -> bool:
         """Whether libibverbs marks the pages that it registers with MADV_DONTFORK.
 
-        After ibv_fork_init, older releases do so even where the kernel needs no protection, and no
-        call tells. Asking makes a later ibv_fork_init fail, as a registration does, so it is put
-        off until the first one.
+        After ibv_fork_init, older releases do so even if the kernel does not need it. No call
+        reports that, so this tries it on a scratch page. The trial makes a later ibv_fork_init
+        fail, as a registration does, so it waits until the first registration.
         """
         with mmap.mmap(-1, 2 * mmap.PAGESIZE) as scratch:
             start, nbytes = memtype.extent(scratch)
@@ -188,11 +188,11 @@ class Verbs:
     def _part_of_blocks(
         self, calls: Pinning, address: int, nbytes: int, device: int, flags: int
     ) -> Part | None:
-        """None if the range needs a registration of its own, which also explains any failure.
+        """A Part of a shared registration. None if the range needs its own, or if sharing fails.
 
         Only a dma-buf is shared: peer memory can be revoked with the allocation that it was for.
         """
-        if flags & (REMOTE_READ | REMOTE_WRITE):  # a key would open the other allocations
+        if flags & (REMOTE_READ | REMOTE_WRITE):  # a remote key would expose the other allocations
             return None
         if (found := calls.shared_blocks(address, nbytes)) is None:
             return None

@@ -1,10 +1,11 @@
 """What to change in one process or rank, worked out from its counters.
 
-A cause is named if it is frequent or slow. Frequent is 10 misses and 1% of all lookups, or 20 and
-10% for the causes that healthy programs have too. Slow is over 50 ms and 1% of the process's life,
-and more if there are under 10 misses. Ten or more leases of one caller are a leak if they have
-piled up steadily, or all at once and were never released. Publications are never a leak, nor are
-leases that pile up on a few regions.
+A cause of misses gets advice if it is frequent or slow. It is frequent at 10 misses and 1% of all
+lookups; for causes that healthy programs have too, at 20 misses and 10%. It is slow if it costs
+over 50 ms and over 1% of the process's life. With under 10 misses, it must cost more than that.
+
+Ten or more unreleased leases from one caller are a leak if they piled up steadily, or came all at
+once and were never released. Publications, and leases that share a few regions, are never a leak.
 """
 
 from collections import defaultdict
@@ -37,7 +38,7 @@ _BYTES_A_CALL = 64 << 10
 # Leases count as piling up if the oldest is at least this many seconds old, and they were acquired
 # in at least this many of the eight periods since (see `schema.Held`).
 _PILING_PERIODS, _PILING_SECONDS = 5, 0.25
-# Leases that are all younger than this may be a deep queue, a new pool or a quick leak.
+# Leases that are all younger than this are too new to judge by how steadily they piled up.
 _YOUNG_SECONDS = 1.0
 # Shorter waits for the GPU get no advice, since recording an event would take as long.
 _LONG_WAIT_SECONDS = 100e-6
@@ -91,7 +92,7 @@ def advise(
     for registry in registries:
         adviser = _RegistryAdviser(registry, noticeable)
         found += adviser.leaks(holds_too_much, exiting or registry.closed)
-        if registry.made_at not in remade:  # that advice explains all of its misses
+        if registry.made_at not in remade:  # else the "short-lived" advice covers its misses
             found += adviser.advise(
                 has_leaks=any(a.key[:2] == ("held", registry.name) for a in found)
             )
@@ -114,7 +115,7 @@ def costliest(advice: Sequence[Advice]) -> list[Advice]:
 
 
 def predicted_hits(registry: RegistryRecord, regions: int, nbytes: int) -> int:
-    """The hits that the same run would have had with limits no smaller than its own."""
+    """The hits that the same run would have had with these larger limits."""
     saved = sum(r.count for r in registry.reuse if r.regions <= regions and r.bytes <= nbytes)
     return registry.hits + min(saved, registry.misses)
 
@@ -174,9 +175,7 @@ class _Adviser:
         )
 
     def blame(self, weights: Mapping[str, float]) -> tuple[str, str]:
-        """Returns the source line with the most weight, and a sentence that names it and any close
-        seconds.
-        """
+        """Returns the heaviest source line, and a sentence that names it and the runners-up."""
         callers = self.wrappers.leading(weights)
         if not callers:
             return "", ""
@@ -199,7 +198,7 @@ class _RegistryAdviser(_Adviser):
         yield from self._repeated()
         yield from self._side_costs()
         new = self._cost("first use")
-        # However many buffers miss, that is only warm-up if they are used again later.
+        # Misses on new buffers are just warm-up if hits follow, so they must outnumber the hits.
         if (
             not has_leaks
             and new.count > max(self.registry.hits, 10 * FEW)
@@ -219,8 +218,8 @@ class _RegistryAdviser(_Adviser):
     def _is_leak(self, held: Held, holds_too_much: bool, ended: bool) -> bool:
         if held.leases < FEW:
             return False
-        # A deep queue is not a leak. It releases its leases, so it never holds most of all those
-        # acquired.
+        # Young leases could just be a deep queue of transfers. But a queue releases them as it
+        # goes, so they are a leak if the program has ended or holds most of all that it acquired.
         if held.oldest_seconds < _YOUNG_SECONDS and (ended or 2 * held.leases > self.lookups):
             return True
         steady = holds_too_much or held.periods >= _PILING_PERIODS

@@ -1,4 +1,4 @@
-"""Where the time went: every miss of caches and registries under one cause."""
+"""Splits the misses of caches and registries, and their time, by cause."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,7 +18,7 @@ def cache_causes(cache: CacheRecord) -> dict[str, Cost]:
     A cache does not remember what was freed, so "new memory" covers both a first use and a use
     after a free.
     """
-    # A refused guard is not a miss of the cache. It costs a registration, counted by the registry.
+    # Leave out refused guards. Those cause misses in a registry, which counts them itself.
     uncached = sum(n for why, n in cache.uncached.items() if not why.startswith("no guard"))
     bounds = {
         "unknown": cache.unknown,

@@ -43,7 +43,7 @@ class Job:
     ranks: list[Rank]
     """Most seconds lost first."""
     missing: list[tuple[int, int]]
-    """Runs of ranks that have no dump, as (first, last)."""
+    """Each range of ranks that has no dump, as (first, last)."""
 
     @property
     def is_only_checked(self) -> bool:
@@ -116,7 +116,7 @@ def add(values: list[Any], name: str = "") -> Any:
     names = [f.name for f in dataclasses.fields(first)]
     result = type(first)(**{n: add([getattr(v, n) for v in values], n) for n in names})
     if isinstance(result, RegistryRecord):
-        # Where the processes' limits differ, report the lowest of those that were too small.
+        # Processes may have different limits. Report the lowest among those that had to evict.
         tight = [v for v in values if v.reuse] or values
         result.max_regions = min(v.max_regions for v in tight)
         result.max_bytes = min(v.max_bytes for v in tight)

@@ -1,9 +1,7 @@
 """A job's advice, and the ranks that lose far more than the others.
 
-Both come from the same findings, so an outlier always has a paragraph in the advice.
-
-An outlier is a rank with advice that has far more misses or lost time than the median rank, or has
-a leak and twice the median rank's held bytes.
+An outlier is a rank that has far more misses or lost time than the median rank, or a leak and twice
+the median rank's held bytes. Each outlier has a paragraph in the advice.
 """
 
 import dataclasses
@@ -21,7 +19,7 @@ from memtype._report.units import duration, size
 
 # An outlier has this many times the median's misses or lost time...
 _FACTOR = 3
-# ...and this much more. Time needs the wider margin: one pre-emption can cost milliseconds.
+# ...plus this much. The margin for time is wide, since one pre-emption can cost milliseconds.
 _MORE_MISSES = 50
 _MORE_SECONDS = 0.05
 _MORE_BYTES = 64 << 20
@@ -113,8 +111,8 @@ class _Usual:
                 if held_bytes(rank) > 2 * self.held_bytes:
                     return advice
                 continue
-            # Skip a cause if the median rank has it about as often, or if its cost is too small to
-            # explain this rank's loss.
+            # Skip a cause that the median rank has about as often, or that is too cheap to explain
+            # this rank's loss.
             shared = self.advice.get(advice.key)
             own = not shared or advice.count > 2 * shared.count
             if own and (many or slow) and (not slow or 4 * advice.seconds > more):

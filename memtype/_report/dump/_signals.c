@@ -1,7 +1,8 @@
 /* Signal handlers that work while the main thread is stuck in C.
  *
  * A handler written in Python runs only when the main thread returns to the interpreter, which a
- * rank that waits in a collective never does. These wake another thread, which writes the dump. */
+ * rank that waits in a collective never does. The handlers here wake another thread, which writes
+ * the dump. */
 
 #include <Python.h>
 
@@ -70,8 +71,9 @@ static void begin_ending(int number, const siginfo_t *info)
     struct itimerspec deadline = {.it_value.tv_sec = patience_seconds};
     timer_settime(self->timer, 0, &deadline, NULL);
     request_dump();
-    /* This takes a lock that the interrupted code may, very rarely, hold, and would then deadlock.
-     * The process still ends: the timer is running, and SA_NODEFER lets its signal in. */
+    /* Py_AddPendingCall takes a lock. Very rarely the interrupted code holds it, and this
+     * deadlocks. The process still ends when the timer fires, because SA_NODEFER leaves the signal
+     * unblocked. */
     Py_AddPendingCall(hold_main_thread, NULL);
 }
 

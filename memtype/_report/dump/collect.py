@@ -63,8 +63,8 @@ def sample(dump: Dump) -> Sample:
 
 def _group_record(group: _instances.Group, max_ranges: int) -> Any:
     parts = [_record(entry, max_ranges) for entry in list(group.members)]
-    # For the peak, assume that the ended members were all open at the same time, and likewise the
-    # open ones.
+    # The group's true peak is not known. Estimate it from the sum of the open members' peaks, and
+    # the sum of the closed members' peaks.
     peaks = [
         sum(getattr(part, "peak_bytes", 0) for part in parts if part.closed is closed)
         for closed in (False, True)
@@ -95,7 +95,7 @@ def _record(entry: _instances.Entry, max_ranges: int) -> Any:
 
 
 def _copied(table: dict[Any, Any]) -> dict[Any, Any]:
-    """A deep copy that other threads cannot disturb: `dict.copy` is one step."""
+    """A deep copy that is safe while other threads change the table: `dict.copy` is atomic."""
     return {k: _copied(v) if isinstance(v, dict) else v for k, v in table.copy().items()}
 
 

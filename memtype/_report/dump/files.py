@@ -1,4 +1,4 @@
-"""Writes a dump's file whole, and never over the dump of another process."""
+"""Writes a dump's file atomically, and never overwrites another process's dump."""
 
 import contextlib
 import errno
@@ -13,7 +13,7 @@ _HEAD = 1024
 _STARTED = time.time()
 
 _written: dict[str, tuple[str, int]] = {}
-"""For each path asked for: the path in use, and the hash of what this process last put there."""
+"""For each requested path: the path that was really used, and the hash of our last dump there."""
 os.register_at_fork(after_in_child=_written.clear)
 
 
@@ -39,7 +39,8 @@ def _scratch(path: str, data: bytes) -> Iterator[str]:
 def replace(path: str, text: str) -> None:
     """A reader of `path` sees the old text or the new, never a part."""
     if is_special(path):
-        # A rename would put a file in place of /dev/null. A pipe that nobody reads must fail.
+        # Write in place, since a rename would replace /dev/null with a file. O_NONBLOCK makes a
+        # pipe with no reader fail instead of hanging.
         with open(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "w", encoding="utf-8") as file:
             os.set_blocking(file.fileno(), True)
             file.write(text)
@@ -52,8 +53,8 @@ def replace(path: str, text: str) -> None:
 def deliver(path: str, text: str) -> None:
     """Like `replace`, but a dump that this process did not write is kept.
 
-    One from an earlier run is renamed. One from a process that runs beside this one keeps the name,
-    and this process takes another.
+    A dump from an earlier run is renamed. If a running process wrote it, this one uses another
+    name.
     """
     if is_special(path):
         replace(path, text)
@@ -97,7 +98,7 @@ def _claim(scratch: str, path: str) -> str:
 
 
 def _set_aside(path: str, modified: float) -> None:
-    # With the pid, since several ranks may find the same old file at once.
+    # The new name includes the pid, since several ranks may find the same old file at once.
     tag = f"{time.strftime('%Y%m%d-%H%M%S', time.localtime(modified))}-{os.getpid()}"
     kept = next(name for name in _names(path, tag) if not os.path.lexists(name))
     os.rename(path, kept)
@@ -112,15 +113,15 @@ def _names(path: str, tag: str) -> Iterator[str]:
 
 
 def _create(scratch: str, path: str) -> bool:
-    """Gives `scratch` the name `path` if that is free. Of several that try, one succeeds."""
+    """Gives `scratch` the name `path` if that is free. If processes race, one wins."""
     try:
         try:
             os.link(scratch, path)
         except OSError as error:
             if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
                 raise
-            # No hard links, as on a mounted bucket. Reserve the name with a file that `_claim`
-            # takes for a dump.
+            # This file system has no hard links (a mounted bucket, for example). Reserve the name
+            # with a placeholder, which other processes' `_claim` will treat as a dump.
             with open(path, "xb") as file:
                 file.write(b"memtype")
             os.replace(scratch, path)

@@ -6,7 +6,7 @@ import zlib
 RUN = "_MEMTYPE_RUN"
 """The environment variable that hands the id of a run down to child processes."""
 OWN = "own-"
-"""The prefix of ids that memtype made up. Each part of one job may have a different one."""
+"""The prefix of run ids that memtype made up. Ranks of one job may have different such ids."""
 
 # Innermost launcher first: torchrun under srun inherits Slurm's rank, which is the node's.
 _VARIABLES = (
@@ -73,6 +73,6 @@ def run() -> str:
     for names in _JOB_IDS:
         values = [os.environ.get(name, "") for name in names]
         if all(values) and values != ["none"]:  # torchrun's id when the user gives none
-            # Not the value itself: Open MPI's is also the key of the job's network traffic.
+            # Hash the value, because Open MPI also uses it as the secret key for the job's traffic.
             return f"job-{zlib.crc32(os.fsencode('.'.join(values))):08x}"
     return os.environ.get(RUN) or _own_run

@@ -42,7 +42,8 @@ class Server:
             listener.bind(name)
             listener.listen()
             self._inode = os.fstat(listener.fileno()).st_ino
-            # A bare number, which no finalizer closes: the program may close and reuse it.
+            # Keep only the number. If the program closed and reused the descriptor, a socket
+            # object's finalizer would close the program's file.
             self._fd = listener.detach()
         start_thread(self._serve)
 
@@ -53,11 +54,11 @@ class Server:
             return False
 
     def _wait_for_viewer(self) -> bool:
-        """Returns False if the descriptor is no longer ours.
+        """Waits for a connection. Returns False if the program has closed our descriptor.
 
-        It waits in `poll` and checks afterwards. Waiting in `accept` would take a connection from
-        a program that reused the descriptor just before the wait began. That remains possible
-        only in the instant after a viewer has connected.
+        The program may reuse the descriptor for a socket of its own, and a blocking `accept` would
+        then steal its connection. So this waits in `poll`, and checks the descriptor afterwards. A
+        small window remains, between that check and `accept`.
         """
         poller = select.poll()
         poller.register(self._fd, select.POLLIN)

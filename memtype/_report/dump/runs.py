@@ -1,8 +1,9 @@
 """Tells apart the runs whose dumps share a folder.
 
 A run's id comes from torchrun, Open MPI, PMIx or a Slurm step. Otherwise one is made up, and
-children inherit it. Different made-up ids count as one run if they are different ranks of one world
-size, or have no rank and ran at the same time. Dumps with no id join a run that lacks their ranks.
+children inherit it. Dumps with different made-up ids still count as one run if they are different
+ranks of the same world size, or if they have no rank and ran at the same time. Dumps with no id
+join a run that lacks their ranks.
 """
 
 from collections import defaultdict
@@ -51,9 +52,9 @@ def split(dumps: Iterable[Dump]) -> list[Run]:
 
 
 def _attempts(dumps: list[Dump]) -> Iterator[Run]:
-    """Splits the dumps of one id where a rank starts again after every process has ended.
+    """Splits dumps that share an id into runs. A new run begins when a rank starts again.
 
-    An id can be used twice: by a restart of torchrun, or from a shell inside one Slurm step.
+    That happens when torchrun restarts, or when a shell runs two jobs inside one Slurm step.
     """
     run = Run(dumps[0])
     for dump in dumps[1:]:
@@ -73,7 +74,7 @@ def _are_one_run(later: Run, earlier: Run) -> bool:
         return True
     if not (later.id.startswith(OWN) and earlier.id.startswith(OWN)):
         return False
-    # Ranks that were started one by one, or a server and its client.
+    # These could be ranks that were started one by one, or a server and its client.
     if later.ranks and earlier.ranks:
         return later.world_size == earlier.world_size
     return earlier.end >= later.start

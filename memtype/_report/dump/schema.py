@@ -86,7 +86,7 @@ class Plugin:
 
 @dataclass(kw_only=True)
 class Span:
-    """Neighbouring ranges of one type, which hold `bytes` of the addresses from start to end."""
+    """Neighbouring ranges of one type, between `start` and `end`. `bytes` excludes the gaps."""
 
     type: str
     start: int
@@ -153,7 +153,7 @@ class CacheRecord(LookupRecord):
     callers: dict[str, Site] = field(default_factory=dict)
     """Misses by call stack."""
     sites: dict[str, Site] = field(default_factory=dict)
-    """Misses by innermost frame. Only older dumps have them, and some have no `callers`."""
+    """Misses by innermost frame. Some older dumps have this in place of `callers`."""
     unheard_libraries: list[str] = field(default_factory=list)
     """The process's libraries that make their own memory system calls."""
     plugins: list[Plugin] = field(default_factory=list)
@@ -184,11 +184,11 @@ class RegistryRecord(LookupRecord):
     held_bytes: int = 0
     oldest_lease_seconds: float = 0.0
     causes: dict[str, Cost] = field(default_factory=dict)
-    """They add up to `misses` and `miss_seconds`."""
+    """Misses by cause. They add up to `misses` and `miss_seconds`."""
     callers: dict[str, dict[str, Cost]] = field(default_factory=dict)
-    """By cause, and then by call stack."""
+    """Misses by cause, and then by call stack."""
     holders: dict[str, Held] = field(default_factory=dict)
-    """By call stack, which is empty if it is not known."""
+    """Unreleased leases by call stack. An unknown stack is the empty string."""
     waits: int = 0
     wait_seconds: float = 0.0
     default_wait_seconds: float = 0.0

@@ -72,7 +72,8 @@ class Listener:
         ends = number in _ENDING and _signals.is_default(number)
 
         def handle(number: int, frame: FrameType | None) -> None:
-            # A program may replace the handler in C, and later call or restore this one.
+            # If the program has replaced our C handler and then restored or called this Python one,
+            # no dump has been asked for yet.
             if not _signals.listening(number):
                 _signals.ask()
             if number in _ENDING:
@@ -84,7 +85,7 @@ class Listener:
                 signal.raise_signal(number)
 
         with harmless(f"no dumps on {signal.Signals(number).name}"):
-            # Otherwise a library has set a handler in C, which signal.signal would remove.
+            # If a library has set a handler in C, skip signal.signal, which would remove it.
             if callable(previous) or previous == signal.SIG_IGN or _signals.is_default(number):
                 with contextlib.suppress(ValueError):  # only the main thread may set one
                     signal.signal(number, handle)

@@ -31,9 +31,9 @@ if TYPE_CHECKING:
     from memtype._report.dump.schema import CheckRecord, Dump, Sample
 
 ROOT = "_MEMTYPE_RUN_PID"
-"""Set by `memtype run`, so that its descendants know that they are not the program itself.
+"""The variable in which `memtype run` puts the program's pid, so children can tell they are not it.
 
-If it is empty, the command may be a launcher, and each first process to import memtype fills it in.
+It is empty if the command may be a launcher. Each rank then fills in its own pid.
 """
 
 _SAMPLES = 120
@@ -80,7 +80,7 @@ class _Reporter:
         self.listener: signals.Listener | None = None
         self.server: live.Server | None = None
         self.dormant = [True]
-        """A list, so that only one thread can take the item out."""
+        """Emptied by `wake`. It is a list because `pop` is atomic: only one thread can wake us."""
         self._reset()
 
     def _reset(self) -> None:
@@ -151,9 +151,7 @@ class _Reporter:
             self._start_threads()
 
     def _outlive_multiprocessing(self) -> None:
-        """Arranges the exit dump for a multiprocessing child, which ends with os._exit and so skips
-        atexit.
-        """
+        """Arranges the exit dump of a multiprocessing child, which skips atexit."""
         if util := sys.modules.get("multiprocessing.util"):
 
             def at_exit(_: object) -> None:
@@ -279,7 +277,7 @@ def report_checks(checks: "Callable[[], list[CheckRecord]]", finish: Callable[[]
 
 
 def dump_findings() -> None:
-    """Stores the checker's records now. A stream gets them only at the usual times."""
+    """Stores the checker's records now. stdout and stderr still wait for their trigger."""
     if _reporter:
         supervisor.send(_reporter.checks())
         if not late("memtype._report.dump.writer").is_stream(_reporter.destination or "-"):

@@ -35,7 +35,7 @@ class Sockets:
 
     def __init__(self) -> None:
         self._watched: dict[str, Watched] = {}
-        # A process that does not answer keeps its one connection, and is not asked again.
+        # The connections that await an answer. A silent process is not connected to a second time.
         self._waiting = selectors.DefaultSelector()
 
     def poll(self) -> list[Watched]:

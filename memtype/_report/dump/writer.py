@@ -39,7 +39,7 @@ def is_bare(destination: str) -> bool:
 def anchor(destination: str, *, shared: bool = False) -> str:
     """Checks a destination, and makes it mean the same after the program changes directory.
 
-    If several processes share it, a bare name is a folder.
+    `shared` says that several processes write to it. A new name with no suffix is then a folder.
     """
     if is_stream(destination):
         return destination
@@ -73,7 +73,7 @@ def check(target: str) -> None:
 
 
 def expand(destination: str, *, child: bool = False) -> str:
-    """Fills in the fields. A child never takes its parent's file: its pid joins the name."""
+    """Fills in the {fields}. A child adds its pid to the name, to avoid its parent's file."""
     if is_stream(destination):
         return destination
     if child and "{pid}" not in destination.lower() and not files.is_special(destination):

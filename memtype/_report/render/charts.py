@@ -1,4 +1,4 @@
-"""The page's figures, as inline SVG. A colour always stands for a rank, and for the same one."""
+"""The page's figures, as inline SVG. Each rank has the same colour in all of them."""
 
 import math
 from collections import defaultdict
@@ -134,7 +134,7 @@ def time_by_cause(ranks: Sequence[Rank]) -> str:
 
 
 def against_size(registry: RegistryRecord) -> str:
-    """The predicted hit rate as the tighter limit grows, with the other one unlimited."""
+    """A chart of the predicted hit rate against max_bytes or max_regions, whichever is tighter."""
     lookups = registry.hits + registry.misses
     if not lookups:
         return ""

@@ -118,9 +118,7 @@ def _advice(found: Findings) -> str:
 
 
 def _shown(job: Job, found: Findings) -> list[Rank]:
-    """The ranks to draw: the outliers, then those that lost most time, and the median rank for
-    comparison.
-    """
+    """The ranks to draw: outliers, then those that lost most time, then a typical one."""
     first = [outlier.rank for outlier in sorted(found.outliers, key=lambda o: o.advice)]
     leading = list({rank.label: rank for rank in [*first, *job.ranks]}.values())[: _LINES - 1]
     rest = [rank for rank in job.ranks if all(rank is not other for other in leading)]
@@ -138,7 +136,7 @@ def _by_cause(job: Job, ranks: list[Rank]) -> str:
 
 
 def _over_time(ranks: list[Rank]) -> list[str]:
-    # A rank's processes start at different times, so each rank is drawn as its busiest one.
+    # A rank's processes start at different times, so only the one that lost most time is drawn.
     histories = {
         rank.label: max(rank.dumps, key=lambda dump: dump.seconds_lost).history for rank in ranks
     }

@@ -10,7 +10,7 @@ from memtype._report.units import count, duration, percent, plain, size
 
 _HEADER = ["rank", "pid", "detect/s", "hit", "acquire/s", "hit", "lost", "pinned", "held", "cause"]
 _USUAL_WIDTHS = (4, 5, 8, 6, 9, 6, 5, 7, 7, 9)
-"""So that the columns do not jump from one screen to the next."""
+"""The least width of each column, so that the columns do not jump between screens."""
 _SPARE = (1, 3, 2, 8, 5)
 """The columns that are dropped on a narrow terminal, in that order."""
 _NEGLIGIBLE = 0.0005

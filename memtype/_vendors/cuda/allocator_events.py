@@ -8,7 +8,7 @@ from memtype.sources import Events
 
 
 class Adapter:
-    """A source that sees some allocations and may miss frees, so it vouches for nothing.
+    """A source that sees only some allocations and frees, so hits are still checked.
 
     Its reports run inside the application's allocator, and never raise there.
     """

@@ -104,7 +104,7 @@ def primary_context(device: int) -> Iterator[Any]:
     """
     start()
     handle = call("cuDeviceGet", device)
-    context = call("cuDevicePrimaryCtxRetain", handle)  # each time: it revives a reset context
+    context = call("cuDevicePrimaryCtxRetain", handle)  # on every use, to revive it after a reset
     token = object()
     keep = _retained.setdefault(device, token) is token
     try:

@@ -30,11 +30,11 @@ class _Subscription:
         self.sources: set[_Cupti] = set()
         self.from_the_start = False
         self._subscriber: ctypes.c_void_p | None = None
-        self._lock = RLock()  # over subscribing only; no callback takes it
+        self._lock = RLock()  # covers subscribing and unsubscribing; callbacks never take it
         os.register_at_fork(after_in_child=self._after_fork)
 
     def _after_fork(self) -> None:
-        """The child keeps the subscriber slot, but CUPTI does not promise to go on calling."""
+        """A child inherits the subscription, but cannot rely on CUPTI's callbacks."""
         self._lock, self.sources, self.from_the_start = RLock(), set(), False
 
     def join(self, source: "_Cupti") -> None:
@@ -52,7 +52,7 @@ class _Subscription:
                 self._subscriber = None
 
     def lose(self) -> list["_Cupti"]:
-        """Forgets a subscription that someone else has ended. Returns those who relied on it."""
+        """Forgets a subscription that another tool has ended. Returns the sources that used it."""
         with self._lock:
             sources, self.sources, self._subscriber = self.sources, set(), None
         return list(sources)
@@ -114,7 +114,7 @@ class _Cupti:
         return False
 
     def amend(self, info: MemInfo) -> MemInfo:
-        """Adds what is known from the call that made the memory, which no attribute shows."""
+        """Adds how the memory was made. CUPTI saw that call, but no pointer attribute shows it."""
         flags = _cupti.flags(info.base)
         if flags & _cupti.HOST_ALLOCATED and info.type is MemType.PINNED:
             return info.replace(imported=False, origin=Origin.PLAIN)

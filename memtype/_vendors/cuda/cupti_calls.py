@@ -43,7 +43,7 @@ _IN_ANY_VERSION = {
         cuDevicePrimaryCtxReset""",
     "HEARTBEAT": "cuDriverGetVersion",
 }
-# Up to CUDA 13.0, CUPTI has a number for this, though no such function or arguments are declared.
+# Up to CUDA 13.0, CUPTI has a callback id for this name, but the function does not exist.
 _NEVER_CALLED = "cuMemHostAlloc_v2"
 _ACTIONS = {
     name: action

@@ -25,7 +25,7 @@ class _Cupy(Adapter):
         source = self
 
         class Hook(MemoryHook):  # type: ignore[misc]
-            name = f"memtype-{id(source):x}"  # CuPy wants a name of its own for each
+            name = f"memtype-{id(source):x}"  # CuPy needs a unique name for each hook
 
             def malloc_postprocess(self, *, mem_ptr: int, mem_size: int, **_: object) -> None:
                 source._allocated(mem_ptr, mem_size)
@@ -37,7 +37,7 @@ class _Cupy(Adapter):
         self._hook.__enter__()
 
     def stop(self) -> None:
-        """Only its own thread can remove the hook; from any other, it is left idle."""
+        """Only the thread that installed the hook can remove it. Other threads just silence it."""
         hook, self._hook, self._events = self._hook, None, None
         if hook is not None and self._thread is threading.current_thread():
             hook.__exit__(None, None, None)

@@ -5,11 +5,12 @@ This source counts those calls. It never says what changed: when the count has m
 checks each entry's stamp once more.
 
 The count moves with each allocation, free or reservation that reaches the kernel, and with
-cuMemGetInfo. It spares the checks on plain and pinned allocations of 2 MiB or more, managed and
-registered memory, VMM chunks that have had access set since they were first asked about, and host
-memory. Shared /dev/zero mappings are always checked, because the driver keeps small pinned blocks
-in them. Every hit is checked if a test call of cuDeviceGetAttribute does not move the count, and
-once another library has taken a slot. Until CUDA starts, a host hit only asks whether it has.
+cuMemGetInfo. While it stands still, hits need no check on: plain and pinned allocations of 2 MiB or
+more, managed and registered memory, VMM chunks once their access is set, and host memory.
+
+Shared /dev/zero mappings are always checked, because the driver keeps small pinned blocks in them.
+All hits are checked if a test call of cuDeviceGetAttribute does not move the count, or if another
+library replaces our hook. Before CUDA starts, a host hit only asks whether it has started.
 """
 
 import mmap
@@ -48,8 +49,8 @@ class _CudaIoctl:
     def counts_free(self, address: int, info: MemInfo) -> bool:
         """Whether the free of this allocation must itself enter the kernel.
 
-        C gives the same answer to allocations of one signature, so a limit on the size must be a
-        power of two.
+        C reuses this answer for allocations whose sizes lie between the same two powers of two, so
+        any size limit here must be a power of two.
         """
         if info.origin is Origin.PLAIN:
             return info.type is MemType.MANAGED or info.size >= _BLOCK

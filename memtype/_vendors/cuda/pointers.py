@@ -25,7 +25,7 @@ class Pointer(NamedTuple):
     is_legacy_cuda_ipc_capable: int
     is_gpu_direct_rdma_capable: int
     allowed_handle_types: int
-    memory_block_id: int  # of the mapping's physical memory; never used again
+    memory_block_id: int  # a unique id of the mapping's physical memory
 
 
 @functools.cache
@@ -43,7 +43,7 @@ def describe(address: int) -> Pointer:
 
 
 def is_vmm(address: int) -> bool:
-    """Whether cuMemMap put it there. Not for pool memory: some pools crash the driver here."""
+    """Whether the address was mapped by cuMemMap. On pool memory this can crash the driver."""
     status, handle = api.driver().cuMemRetainAllocationHandle(address)
     if int(status):
         return False
@@ -52,10 +52,10 @@ def is_vmm(address: int) -> bool:
 
 
 def refuses_pinning(address: int, context: int) -> bool:
-    """Whether pinned memory is the driver's own, by how it refuses to be registered.
+    """Whether pinned memory came from cuMemHostAlloc, rather than from cuMemHostRegister.
 
-    No attribute tells cuMemHostAlloc from cuMemHostRegister, but a second registration fails with
-    one code for each. The thread's context and capture mode are put back.
+    No attribute says. But registering the memory again fails with a different code in each case.
+    The thread's context and capture mode are put back.
     """
     cuda = api.driver()
     if int(cuda.cuCtxPushCurrent(cuda.CUcontext(context))[0]):

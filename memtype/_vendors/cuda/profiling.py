@@ -1,4 +1,4 @@
-"""CUPTI's callback interface, of which a process has one subscriber."""
+"""CUPTI's callback interface. A process can have only one subscriber to it."""
 
 import ctypes
 import functools

@@ -36,7 +36,7 @@ class _Rmm(Adapter):
             return address
 
         def deallocate(address: int, nbytes: int, *stream: object) -> None:
-            self._freed(address, nbytes)  # first: afterwards another thread may have the block
+            self._freed(address, nbytes)  # report it before another thread can get the block
             upstream.deallocate(address, nbytes, *stream)
 
         self._events, self._mr, self._upstream = events, mr, upstream

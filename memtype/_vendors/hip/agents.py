@@ -1,4 +1,4 @@
-"""HSA's agents, its name for CPUs and GPUs, and their match with HIP's devices."""
+"""Matches HSA's agents (its word for CPUs and GPUs) with HIP's devices."""
 
 import ctypes
 from ctypes import byref, c_int, c_uint32, c_uint64

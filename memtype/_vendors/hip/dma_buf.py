@@ -13,9 +13,9 @@ _OUT_OF_RESOURCES = 0x1008  # hsa_status_t
 
 class DmaBuf(NamedTuple):
     fd: int
-    """For the caller to close."""
+    """The caller closes it."""
     offset: int
-    """Of the allocation or chunk in it."""
+    """Where the allocation or chunk begins in the dma-buf."""
 
 
 def fd_type() -> Any:
@@ -46,7 +46,7 @@ def export(info: MemInfo) -> DmaBuf | None:
         return _of_foreign_chunk(libraries.hsa, info) if api.version() >= (7, 0) else None
     if info.capabilities is None or Capability.DMA_BUF not in info.capabilities:
         return None
-    # The dma-buf is of the block that the allocation was cut from. Only HSA tells where in it.
+    # The dma-buf covers the whole block that the allocation is in. Only HSA gives the offset.
     fd, offset = c_int(-1), c_uint64()
     code = libraries.hsa.hsa_amd_portable_export_dmabuf(
         c_uint64(info.base), c_size_t(info.size), byref(fd), byref(offset)

@@ -1,8 +1,8 @@
 """The ROCm libraries that the program itself has loaded and started.
 
-Questions about pointers go straight to them. hip-python opens a copy of its own choosing, which
-need not be the one that torch brought; it does not cover HSA; and its wrapper of the plural
-attribute call cannot pass the attributes in.
+Pointer queries call these libraries directly, for three reasons. hip-python may open another copy
+than the one that torch loaded. It does not cover HSA. And its hipDrvPointerGetAttributes has no way
+to pass the attributes in.
 """
 
 import ctypes
@@ -14,8 +14,8 @@ from memtype import _mappings
 from memtype._errors import UnavailableError
 from memtype._vendors.hip import _stamp
 
-# The stamp must not call an inherited runtime in a forked child. To know which those are, it has to
-# find them before the fork.
+# A forked child must not call a runtime that it inherited. So _stamp.c notes, before each fork,
+# which runtimes are loaded.
 os.register_at_fork(before=_stamp.loaded)
 
 

@@ -1,4 +1,4 @@
-"""What this library has itself mapped. ROCm cannot be asked these things about an address."""
+"""Facts about the memory that memtype has mapped, which ROCm has no query for."""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,4 @@
-"""What HIP, and HSA under it, know of an address. Nothing here starts either."""
+"""Asks HIP, and the HSA layer under it, about an address. This starts neither of them."""
 
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
@@ -63,7 +63,8 @@ def describe(address: int) -> MemInfo | None:
     if not value or libraries is None:
         return None
     if libraries.hip and libraries.hip.hipPeekAtLastError():
-        # The program has not yet read this thread's last error, and our calls could replace it.
+        # This thread has an error that the program has not read yet. Our calls could overwrite it,
+        # so make them on another thread.
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(_describe, libraries, address, value).result()
     return _describe(libraries, address, value)
@@ -197,7 +198,7 @@ def _capabilities(type: MemType, origin: Origin | None, exportable: bool) -> Cap
 
 
 def _range_start(hip: ctypes.CDLL, address: int) -> int:
-    """The range's start, by the multi-attribute call, which sets no error if the memory is gone."""
+    """The allocation's start. This call, unlike others, sets no error if the memory is gone."""
     value = c_uint64()
     hip.hipDrvPointerGetAttributes(
         1, byref(c_int(_RANGE_START)), byref(c_void_p(ctypes.addressof(value))), c_uint64(address)

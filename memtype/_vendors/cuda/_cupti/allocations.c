@@ -18,7 +18,7 @@ typedef struct {
 } probe;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-static void *all, *loose, *handles; /* `loose` indexes some of `all`, so that sweeps are short */
+static void *all, *loose, *handles; /* `loose` holds the part of `all` that sweep(true) checks */
 static atomic_bool damaged;
 
 static void lock(void) { pthread_mutex_lock(&mutex); }
@@ -69,8 +69,8 @@ static void erase(allocation *known)
     free(known);
 }
 
-/* Lock held. Two allocations cannot overlap, so the older one must have been freed unseen. If that
- * is `found` itself, nothing is inserted. */
+/* Lock held. Two allocations cannot overlap, so the older one must have been freed unseen. If
+ * `found` is the older one, it is not inserted. */
 static allocation *insert(const allocation *found)
 {
     allocation *known;
@@ -90,7 +90,8 @@ static allocation *insert(const allocation *found)
     return NULL;
 }
 
-/* Enters an allocation, or adds its flags and counts to its entry, and gives back the sums. */
+/* Adds an allocation. If it is already known, its flags and counts are merged, and *found gets the
+ * result. */
 bool allocations_add(allocation *found)
 {
     lock();
@@ -156,7 +157,7 @@ void allocations_gap(uint64_t address, uint64_t *start, uint64_t *end)
         *start = address, *end = address + (address < UINT64_MAX);
 }
 
-/* A handle that cannot be entered only leaves `imported` unknown. */
+/* If there is no memory to record the handle, the only effect is that `imported` stays unknown. */
 void handle_made(uint64_t value, unsigned flags)
 {
     handle *made = malloc(sizeof *made);

@@ -91,7 +91,8 @@ static bool announce(uint64_t address, bool chunk, unsigned flags)
     return true;
 }
 
-/* Returns what `finish_free` needs: the id, and in the low bit whether it has been published. */
+/* Returns the word that `finish_free` needs: the buffer id shifted left, with the low bit set if
+ * the free has been published. */
 static uint64_t begin_free(uint64_t address, action what)
 {
     allocation ending;
@@ -305,8 +306,7 @@ void on_callback(void *user, int domain, uint32_t id, const void *data)
         on_call(hooks.actions[id], data);
 }
 
-/* Tests that callbacks still arrive. Anyone can detach us with cuptiFinalize, and we are not
- * told. */
+/* Tests that callbacks still arrive. Another tool's cuptiFinalize ends them without notice. */
 bool callbacks_arrive(void)
 {
     int ignored;

@@ -17,7 +17,7 @@ enum {
     HOST_ALLOCATED = 1 << 4,
     HOST_REGISTERED = 1 << 5,
     LOOSE = 1 << 6,     /* freed by calls that do not name it: graph, module and graphics memory */
-    UNVOUCHED = 1 << 7, /* we may not hear of its end in time */
+    UNVOUCHED = 1 << 7, /* its free may come with no callback beforehand */
 };
 
 /* An allocation, a registration or a mapped chunk. */
@@ -30,7 +30,8 @@ typedef struct {
     int dying;     /* frees that have begun and not finished */
 } allocation;
 
-/* allocations.c. Each function takes that file's lock, and calls nothing outside under it. */
+/* allocations.c. Each function takes that file's lock, and never calls the driver while it holds
+ * it. */
 bool allocations_reset(void);
 bool allocations_are_complete(void);
 bool allocations_add(allocation *found);

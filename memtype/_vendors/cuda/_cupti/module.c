@@ -75,7 +75,7 @@ static PyObject *gap(PyObject *module, PyObject *args)
     allocation known;
     uint64_t start, end;
     Py_BEGIN_ALLOW_THREADS
-    recall(address, &known); /* drops what has ended there unseen */
+    recall(address, &known); /* forgets an allocation there that was freed with no callback */
     allocations_gap(address, &start, &end);
     Py_END_ALLOW_THREADS
     return Py_BuildValue("KK", (unsigned long long)start, (unsigned long long)end);
