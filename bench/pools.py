@@ -7,10 +7,10 @@ Run: python -m bench.pools [--backend host|cuda] [--quick]
 
 import mmap
 import multiprocessing
-import statistics
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
+from statistics import median
 
 import memtype
 from bench.harness import header, heap_options, row
@@ -26,7 +26,11 @@ def plain_mapping(nbytes):
 
 
 def warm_up(nbytes):
-    """A virtual machine may give its free pages back to its host, and then faults twice on each."""
+    """Touches the pages that the timed call will get.
+
+    A virtual machine may give free pages back to its host, and then faults twice on each. Linux
+    does that every two seconds, so it can still spoil a round: the tables show the range.
+    """
     alloc(nbytes + nbytes // 4).free()
 
 
@@ -96,22 +100,25 @@ def with_cuda(way, nbytes):
     return seconds, held, len(target) / (time.perf_counter() - start) / 1e9
 
 
-def medians(function, cases, rounds):
-    """Each case's figures. The cases take turns."""
+def measure(function, cases, rounds):
+    """For each case, a sorted list of each of its figures. The cases take turns."""
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         turns = [[pool.submit(function, *case).result() for case in cases] for _ in range(rounds)]
     return [
-        [statistics.median(figures) for figures in zip(*results, strict=True)]
+        [sorted(figures) for figures in zip(*results, strict=True)]
         for results in zip(*turns, strict=True)
     ]
 
 
 def compare(title, function, ways, nbytes, rounds, *columns):
-    header(f"{title}: {nbytes // MiB} MiB", "way", "seconds", "times as fast", *columns)
-    results = medians(function, [(way, nbytes) for way in ways], rounds)
-    for way, (seconds, *more) in zip(ways, results, strict=True):
-        row(way, f"{seconds:.3f}", f"{results[0][0] / seconds:.1f}", *(f"{x:.3g}" for x in more))
+    header(f"{title}: {nbytes // MiB} MiB", "way", "seconds", "range", "times as fast", *columns)
+    results = measure(function, [(way, nbytes) for way in ways], rounds)
+    peer = median(results[0][0])
+    for way, (times, *more) in zip(ways, results, strict=True):
+        seconds, spread = median(times), f"{times[0]:.3f} to {times[-1]:.3f}"
+        others = [f"{median(figures):.3g}" for figures in more]
+        row(way, f"{seconds:.3f}", spread, f"{peer / seconds:.1f}", *others)
 
 
 def main():
@@ -130,8 +137,9 @@ def main():
         ways = ["mmap", "mmap, through a Registry", "numpy.empty", "alloc", "Heap"]
         for size in (nbytes, nbytes // 8):
             compare("Allocate, and register with io_uring", function, ways, size, rounds)
-    small, large = medians(function, [("alloc", nbytes // 10), ("alloc", nbytes)], rounds)
-    print(f"\nWith alloc, ten times the pool takes {large[0] / small[0]:.1f} times as long.")
+    small, large = measure(function, [("alloc", nbytes // 10), ("alloc", nbytes)], rounds)
+    growth = median(large[0]) / median(small[0])
+    print(f"\nWith alloc, ten times the pool takes {growth:.1f} times as long.")
 
 
 if __name__ == "__main__":

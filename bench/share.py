@@ -15,19 +15,21 @@ from memtype.heap import Heap, receive, send
 
 MiB = 1 << 20
 SIZES = (MiB, 256 * MiB)
+ROUNDS = 5
+TORCH = "torch.multiprocessing"
 
 
 def importer(orders, sock):
     kept = []
     for order in iter(orders.recv, None):
         route, keep, count = order
-        if route == "torch":
+        if route == TORCH:
             import torch.multiprocessing  # noqa: F401
         for _ in range(count):
-            thing = orders.recv() if route == "torch" else receive(sock)
+            thing = orders.recv() if route == TORCH else receive(sock)
             if keep:
                 kept.append(thing)
-            elif route != "torch":
+            elif route != TORCH:
                 thing.free()
             del thing
             sock.send(b".")
@@ -42,16 +44,15 @@ class Exporter:
         times = []
         for _ in range(count):
             start = time.perf_counter()
-            self.orders.send(thing) if route == "torch" else send(self.sock, thing)
+            self.orders.send(thing) if route == TORCH else send(self.sock, thing)
             self.sock.recv(1)
             times.append(time.perf_counter() - start)
         return statistics.median(times) * 1e6
 
-    def measure(self, route, thing):
-        """Microseconds per trip: when the importer must map the memory, and when it already has."""
-        unmapped = self.trips(route, thing, self.count)
-        self.trips(route, thing, 1, keep=True)
-        return unmapped, self.trips(route, thing, self.count)
+    def medians(self, cases):
+        """Microseconds per trip for each case. The cases take turns."""
+        turns = [[self.trips(*case, self.count) for case in cases] for _ in range(ROUNDS)]
+        return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 
 def main():
@@ -62,23 +63,26 @@ def main():
     child = context.Process(target=importer, args=(their_orders, their_sock), daemon=True)
     child.start()
     their_sock.close()
-    exporter, results, held = Exporter(orders, sock, 5 if options.quick else 300), {}, []
-    for size in SIZES:
-        held.append(Heap(backend).alloc(size))
-        results["memtype.heap", size] = exporter.measure("memtype", held[-1])
+    heaps = {size: Heap(backend) for size in SIZES}
+    cases = [("memtype.heap", heap.alloc(size)) for size, heap in heaps.items()]
     if importlib.util.find_spec("torch"):
         import torch.multiprocessing
 
         device = "cuda" if backend == "cuda" else "cpu"
         for size in SIZES:
-            held.append(torch.zeros(size, dtype=torch.uint8, device=device).share_memory_())
-            results["torch.multiprocessing", size] = exporter.measure("torch", held[-1])
+            tensor = torch.zeros(size, dtype=torch.uint8, device=device)
+            cases.append((TORCH, tensor.share_memory_()))
+    exporter = Exporter(orders, sock, 1 if options.quick else 60)
+    unmapped = exporter.medians(cases)
+    for case in cases:
+        exporter.trips(*case, 1, keep=True)
+    mapped = exporter.medians(cases)
     orders.send(None)
     child.join()
     print(f"Back end {backend}; median round trip in us\n")
     print("| route | MiB | already mapped | mapped and unmapped each time |\n|---|---|---|---|")
-    for (route, size), (unmapped, mapped) in results.items():
-        print(f"| {route} | {size // MiB} | {mapped:.0f} | {unmapped:.0f} |")
+    for (route, thing), kept, anew in zip(cases, mapped, unmapped, strict=True):
+        print(f"| {route} | {thing.nbytes // MiB} | {kept:.0f} | {anew:.0f} |")
 
 
 if __name__ == "__main__":
