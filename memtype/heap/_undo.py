@@ -19,27 +19,36 @@ def call_into(results: list[Any], function: Callable[..., Any], *args: object) -
 
 
 class Undo(list[Callable[[], object]]):
-    """Steps that run last first, inside `context()`. One that fails stays, to be tried again."""
+    """Steps that run last first, inside `context()`. One that fails stays, to be tried again.
+
+    The objects in `keep` stay alive until every step has run.
+    """
+
+    __slots__ = ("context", "keep")
 
     def __init__(
-        self, context: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
+        self,
+        context: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext,
+        keep: object = None,
     ) -> None:
-        super().__init__()
-        self.context = context
+        self.context, self.keep = context, keep
 
     def run(self) -> None:
-        if not self:
+        if self:
+            with self.context():
+                while self:
+                    self._run_last()
+        self.keep = None
+
+    def _run_last(self) -> None:
+        step = self[-1]
+        if isinstance(step, Repeatable):
+            step()
+            del self[-1]
             return
-        with self.context():
-            while self:
-                if isinstance(self[-1], Repeatable):
-                    self[-1]()
-                    del self[-1]
-                    continue
-                step = self[-1]
-                del self[-1]
-                try:
-                    step()
-                except Exception:
-                    self.append(step)
-                    raise
+        del self[-1]
+        try:
+            step()
+        except Exception:
+            self.append(step)
+            raise

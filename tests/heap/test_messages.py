@@ -50,7 +50,7 @@ class Message:
 def message(heap, pair, settled):
     message = Message(heap, pair)
     yield message
-    frames.close_all(message.fds)
+    list(_fd.closing(message.fds))
 
 
 FAULTS = {

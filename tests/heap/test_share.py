@@ -1,5 +1,6 @@
 """send, receive and import_external."""
 
+import contextlib
 import fcntl
 import os
 import random
@@ -9,7 +10,7 @@ import zlib
 import numpy as np
 import pytest
 
-from memtype import Capability, MemType, Origin
+from memtype import Cache, Capability, MemType, Origin
 from memtype.heap import Heap, ShareError, _fd, alloc, import_external, receive, send
 from tests.heap.peer import Peer
 from tests.heap.rigs import HostRig, ManualQueue, MiB, Recorder
@@ -368,3 +369,24 @@ def test_import_external_of_what_is_not_memory(pair):
     for fd in (-1, 1 << 20, pair[0]):
         with pytest.raises(ShareError, match="not"):
             import_external(fd, 8)
+
+
+@pytest.mark.standin
+def test_a_receive_after_a_free_reserves_no_addresses(cuda, cache, pair, settled):
+    before = cuda.resources()
+    with Heap("cuda", cache=cache) as heap, Cache(sources=[]) as theirs:
+        buffer = heap.alloc(100)
+        cuda.write(buffer.address, b"again")
+        for _ in range(100):  # the background thread frees the addresses five times a second
+            send(pair[0], buffer, cache=cache)
+            with receive(pair[1], cache=theirs) as first:
+                expected = theirs.ranges()
+            assert theirs.ranges() == []
+            send(pair[0], buffer, cache=cache)
+            with cuda.standin.failing("cuMemAddressReserve", 2), contextlib.suppress(MemoryError):
+                second = receive(pair[1], cache=theirs)
+                break
+        assert (second.address, theirs.ranges()) == (first.address, expected)
+        assert cuda.read(second.address, 5) == b"again"
+        second.free()
+    assert cuda.resources() == before

@@ -1,5 +1,6 @@
 """Allocating CUDA memory: the virtual-memory calls under the heap, and plain allocations."""
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -72,14 +73,7 @@ class Memory(protocols.Memory):
     def set_access(
         self, address: int, nbytes: int, devices: Sequence[int], numa_node: int | None
     ) -> None:
-        cu = api.driver()
-        places: list[tuple[int, int | None]] = [(device, None) for device in devices]
-        if numa_node is not None:
-            places.append((0, numa_node))
-        grants = [cu.CUmemAccessDesc() for _ in places]
-        for grant, place in zip(grants, places, strict=True):
-            _locate(grant.location, *place)
-            grant.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        grants = _grants(tuple(devices), numa_node)
         _allocating("cuMemSetAccess", address, nbytes, grants, len(grants))
 
     def allocate(self, nbytes: int, type: MemType) -> tuple[int, Callable[[], None]]:
@@ -103,6 +97,19 @@ def _device(ordinal: int) -> Any:
 def _supports(device: int, feature: str) -> bool:
     attribute = getattr(api.driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{feature}")
     return bool(api.call("cuDeviceGetAttribute", attribute, _device(device)))
+
+
+@functools.cache
+def _grants(devices: tuple[int, ...], numa_node: int | None) -> list[Any]:
+    cu = api.driver()
+    places: list[tuple[int, int | None]] = [(device, None) for device in devices]
+    if numa_node is not None:
+        places.append((0, numa_node))
+    grants = [cu.CUmemAccessDesc() for _ in places]
+    for grant, place in zip(grants, places, strict=True):
+        _locate(grant.location, *place)
+        grant.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    return grants
 
 
 def _locate(location: Any, device: int, numa_node: int | None) -> None:

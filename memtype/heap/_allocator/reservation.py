@@ -16,6 +16,7 @@ from memtype import Cache, MemInfo
 from memtype._locks import RLock
 from memtype.heap._allocator.free_list import FreeList
 from memtype.heap._allocator.ranges import Range, gaps, plan, round_up
+from memtype.heap._backends import Gpu
 from memtype.heap._backends.base import BASE_ALIGN, Backend, record
 from memtype.heap._errors import INHERITED
 from memtype.heap._fd import Fd
@@ -98,7 +99,7 @@ class Reservation(Reclaimer):
         With `again`, the chunk may be sent again, so a copy of the fd stays open. Making a GPU
         chunk's fd and closing its last copy take far longer than all else in a send.
         """
-        if self.backend.name == "host":  # the handle is the fd
+        if not isinstance(self.backend, Gpu):  # the handle is the fd
             call_into(fds, os.dup, chunk.handle)
             return
         if (kept := self._exports.get(chunk)) is None:
@@ -112,10 +113,7 @@ class Reservation(Reclaimer):
         call_into(fds, os.dup, kept.number)
 
     def _step(self) -> int:
-        """The least that the heap grows by.
-
-        It starts small and doubles, so a small heap stays small.
-        """
+        """The least that the heap grows by. It doubles each time, so a small heap stays small."""
         return min(round_up(max(_FIRST_CHUNK, self._mapped), self.unit), self.chunk_size)
 
     def _claim(self, size: int, align: int, exclusive: bool, new: list[Chunk]) -> int:
@@ -151,7 +149,8 @@ class Reservation(Reclaimer):
     def _map(self, chunk: Chunk) -> MemInfo:
         with self.backend.active():
             chunk.handle = self.backend.create(chunk.size, chunk.undo)
-            info = self.backend.map(chunk.start, chunk.size, chunk.handle, chunk.undo)
+            self.backend.map(chunk.start, chunk.size, chunk.handle, chunk.undo)
+            info = self.backend.describe_chunk(chunk.start, chunk.size)
         return record(self.cache, info, chunk.undo)
 
     def _derive(self) -> None:

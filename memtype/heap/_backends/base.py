@@ -11,6 +11,7 @@ from memtype import Cache, Capability, MemInfo, MemType
 from memtype.heap._undo import Repeatable, Undo
 
 BASE_ALIGN = 2 << 20  # of every reservation
+_ALL_BUT_EXPORTING = ~(Capability.SHARE_FD | Capability.LEGACY_IPC)
 
 
 class Backend(abc.ABC):
@@ -53,16 +54,16 @@ class Backend(abc.ABC):
         """The handle of a new chunk."""
 
     @abc.abstractmethod
-    def export(self, handle: Any) -> int:
-        """A new fd for a chunk. Runs inside `active()`."""
-
-    @abc.abstractmethod
     def adopt(self, fd: int, nbytes: int, undo: Undo) -> Any:
         """The handle of a peer's chunk. The caller closes the fd once the chunk is mapped."""
 
     @abc.abstractmethod
-    def map(self, address: int, nbytes: int, handle: Any, undo: Undo) -> MemInfo:
+    def map(self, address: int, nbytes: int, handle: Any, undo: Undo) -> None:
         """Puts a chunk in a reservation and opens it for reading and writing."""
+
+    @abc.abstractmethod
+    def describe_chunk(self, address: int, nbytes: int) -> MemInfo:
+        """What `detect` is to say about a chunk that has been mapped."""
 
     def fault_in(self, start: int, end: int) -> None:  # noqa: B027
         """Gives a range in new chunks its pages, if it would get them only when it is used."""
@@ -83,9 +84,6 @@ class Backend(abc.ABC):
         finally:
             self.seconds += time.perf_counter() - start
 
-    def _later(self, undo: Undo, function: Callable[..., Any], *args: object) -> None:
-        undo.append(lambda: self._call(function, *args))
-
 
 def record(cache: Cache, info: MemInfo, undo: Undo, *, imported: bool = False) -> MemInfo:
     """Records new memory in the cache.
@@ -95,8 +93,9 @@ def record(cache: Cache, info: MemInfo, undo: Undo, *, imported: bool = False) -
     """
     capabilities = info.capabilities
     if imported and capabilities is not None:
-        capabilities &= ~(Capability.SHARE_FD | Capability.LEGACY_IPC)
-    info = info.replace(imported=imported, capabilities=capabilities)
+        capabilities &= _ALL_BUT_EXPORTING
+    if info.imported is not imported or info.capabilities is not capabilities:
+        info = info.replace(imported=imported, capabilities=capabilities)
     undo.append(Repeatable(cache.forget, info.base, info.size, teardown=True))
     try:
         cache.record(info.base, info.size, info)

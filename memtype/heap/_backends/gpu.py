@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,7 +37,7 @@ class Gpu(Backend):
         self.memory = self.vendor.memory
         count = self.memory.device_count()
         self.device = self.memory.current_device() if device is None else operator.index(device)
-        self._devices = list(dict.fromkeys([self.device, *map(operator.index, peers)]))
+        self._devices = tuple(dict.fromkeys([self.device, *map(operator.index, peers)]))
         for ordinal in self._devices:
             if not 0 <= ordinal < count:
                 raise ValueError(f"There is no {name} device {ordinal}: this process sees {count}")
@@ -49,7 +50,7 @@ class Gpu(Backend):
         self.uniform = self.memory.uniform_chunks()
         self.unmap_frees_memory = self.memory.unmap_frees_memory()
 
-    @property
+    @functools.cached_property
     def ipc(self) -> Ipc:
         return self.vendor.ipc
 
@@ -58,7 +59,7 @@ class Gpu(Backend):
         with self.active():
             return self.memory.layout(self.device, self.numa_node)
 
-    @property
+    @functools.cached_property
     def granularity(self) -> int:
         return self._layout.granularity
 
@@ -81,6 +82,9 @@ class Gpu(Backend):
             with self.memory.active(device):
                 self._call(self.memory.synchronize)
 
+    def _later(self, undo: Undo, function: Callable[..., Any], *args: object) -> None:
+        undo.append(functools.partial(self._call, function, *args))
+
     def reserve(self, nbytes: int, undo: Undo, preferred: int = 0) -> int:
         align = max(BASE_ALIGN, self.granularity)
         preferred += -preferred % align
@@ -98,6 +102,7 @@ class Gpu(Backend):
         return handle
 
     def export(self, handle: Any) -> int:
+        """A new fd for a chunk. Runs inside `active()`."""
         return int(self._call(self.ipc.export_fd, handle))
 
     def adopt(self, fd: int, nbytes: int, undo: Undo) -> Any:
@@ -105,7 +110,7 @@ class Gpu(Backend):
         self._later(undo, self.memory.release, handle)
         return handle
 
-    def map(self, address: int, nbytes: int, handle: Any, undo: Undo) -> MemInfo:
+    def map(self, address: int, nbytes: int, handle: Any, undo: Undo) -> None:
         mapping = _Mapping(address, nbytes)
         undo.append(Repeatable(self._unmap, mapping))
         try:
@@ -115,6 +120,8 @@ class Gpu(Backend):
             raise
         mapping.certain = True
         self._call(self.memory.set_access, address, nbytes, self._devices, self.numa_node)
+
+    def describe_chunk(self, address: int, nbytes: int) -> MemInfo:
         return self.query(address).replace(base=address, size=nbytes, origin=Origin.VMM)
 
     def _unmap(self, mapping: _Mapping) -> None:
@@ -137,10 +144,7 @@ class Gpu(Backend):
         return self.query(address).replace(base=address, size=nbytes)
 
     def _map_and_pin(self, nbytes: int, undo: Undo) -> int:
-        """Maps and faults in the pages ourselves, then pins them.
-
-        Returns 0 if the driver refuses.
-        """
+        """Maps and faults in the pages here, then pins them. Returns 0 if the driver refuses."""
         if not self.memory.pins_in_place(self.device):
             return 0
         node = _numa_node(self.memory.pci_bus_id(self.device))

@@ -33,39 +33,43 @@ class Host(Backend):
         return mmap.PAGESIZE
 
     def reserve(self, nbytes: int, undo: Undo, preferred: int = 0) -> int:
-        return self._map_aligned(nbytes, BASE_ALIGN, 0, undo, preferred)
+        return self._map_new(nbytes, BASE_ALIGN, undo, protection=0, preferred=preferred)
 
-    def _map_aligned(
-        self, nbytes: int, align: int, protection: int, undo: Undo, preferred: int = 0
+    def _map_new(
+        self,
+        nbytes: int,
+        align: int,
+        undo: Undo,
+        protection: int = _READ_WRITE,
+        preferred: int = 0,
+        fd: int = -1,
     ) -> int:
         starts: list[int] = []
-        size = nbytes + align - mmap.PAGESIZE
-        undo.append(Repeatable(lambda: self._call(_unmap_once, starts, size)))
-        start: int = self._call(_map, preferred, size, protection, _ANONYMOUS, -1, starts)
+        size, flags = nbytes + align - mmap.PAGESIZE, _ANONYMOUS if fd < 0 else mmap.MAP_SHARED
+        undo.append(Repeatable(self._call, _unmap_once, starts, size))
+        start: int = self._call(_map, preferred, size, protection, flags, fd, starts)
         return start + -start % align
 
     def create(self, nbytes: int, undo: Undo) -> int:
         fds: list[int] = []
-        closed = _fd.closing(fds)
-        undo.append(Repeatable(lambda: self._call(list, closed)))
+        undo.append(Repeatable(self._call, list, _fd.closing(fds)))
         fd: int = self._call(_fd.memfd, "memtype-heap", fds)
         self._call(os.ftruncate, fd, nbytes)
         seals = _fd.F_SEAL_SHRINK | _fd.F_SEAL_GROW | _fd.F_SEAL_SEAL
         self._call(fcntl.fcntl, fd, _fd.F_ADD_SEALS, seals)
         return fd
 
-    def export(self, handle: int) -> int:
-        return os.dup(handle)
-
     def adopt(self, fd: int, nbytes: int, undo: Undo) -> int:
-        check_file(fd, nbytes)
+        _check_file(fd, nbytes)
         return fd
 
-    def map(self, address: int, nbytes: int, handle: int, undo: Undo) -> MemInfo:
+    def map(self, address: int, nbytes: int, handle: int, undo: Undo) -> None:
         # To undo, map over the chunk. Unmapping would leave a hole for someone else to take.
-        undo.append(Repeatable(lambda: self._call(_map, address, nbytes, 0, _ANONYMOUS | _FIXED)))
+        undo.append(Repeatable(self._call, _map, address, nbytes, 0, _ANONYMOUS | _FIXED))
         self._call(_map, address, nbytes, _READ_WRITE, mmap.MAP_SHARED | _FIXED, handle)
         pages.advise(address, nbytes)
+
+    def describe_chunk(self, address: int, nbytes: int) -> MemInfo:
         return _describe(address, nbytes, Origin.VMM, _PLAIN | Capability.SHARE_FD)
 
     def fault_in(self, start: int, end: int) -> None:
@@ -75,22 +79,21 @@ class Host(Backend):
         self, nbytes: int, type: MemType, undo: Undo, node: int = pages.CALLERS_NODE
     ) -> MemInfo:
         if nbytes < BASE_ALIGN:
-            address = self._map_aligned(nbytes, mmap.PAGESIZE, _READ_WRITE, undo)
+            address = self._map_new(nbytes, mmap.PAGESIZE, undo)
         else:
-            address = self._map_aligned(nbytes, BASE_ALIGN, _READ_WRITE, undo)
+            address = self._map_new(nbytes, BASE_ALIGN, undo)
             pages.advise(address, nbytes)
         if nbytes >= pages.LARGE:
             pages.fault_in(address, nbytes, shared=False, node=node)
         return _describe(address, nbytes, Origin.PLAIN, _PLAIN)
 
     def map_external(self, fd: int, nbytes: int, undo: Undo) -> MemInfo:
-        check_file(fd, nbytes)
-        address = _map(0, nbytes, _READ_WRITE, mmap.MAP_SHARED, fd)
-        self._later(undo, _unmap, address, nbytes)
+        _check_file(fd, nbytes)
+        address = self._map_new(nbytes, mmap.PAGESIZE, undo, fd=fd)
         return _describe(address, nbytes, Origin.EXTERNAL, _PLAIN)
 
 
-def check_file(fd: int, nbytes: int) -> None:
+def _check_file(fd: int, nbytes: int) -> None:
     """Refuses a file that is too short or could become so: touching it would raise SIGBUS."""
     try:
         seals = fcntl.fcntl(fd, _fd.F_GET_SEALS)
@@ -106,7 +109,9 @@ def check_file(fd: int, nbytes: int) -> None:
 
 
 def _describe(address: int, nbytes: int, origin: Origin, capabilities: Capability) -> MemInfo:
-    return MemInfo(MemType.HOST, address, nbytes, origin=origin, capabilities=capabilities)
+    return MemInfo(
+        MemType.HOST, address, nbytes, imported=False, origin=origin, capabilities=capabilities
+    )
 
 
 def _map(
@@ -128,12 +133,6 @@ def _map(
             "vm.max_map_count."
         )
     raise OSError(code, f"mmap of {nbytes} bytes failed: {os.strerror(code)}")
-
-
-def _unmap(address: int, nbytes: int) -> None:
-    if _libc.munmap(address, nbytes):
-        code = ctypes.get_errno()
-        raise OSError(code, f"munmap of {nbytes} bytes failed: {os.strerror(code)}")
 
 
 def _unmap_once(starts: list[int], nbytes: int) -> None:

@@ -58,16 +58,18 @@ class Holders:
     @staticmethod
     def of(block: Block) -> "Holders":
         """A block's Holders. The caller must hold a Ref to the block."""
-        fresh = block.holders or Holders()
-        with _lock:
-            holders = block.holders = block.holders or fresh
-        return holders
+        if not block.holders:
+            fresh = Holders()
+            with _lock:
+                block.holders = block.holders or fresh
+        return block.holders
 
     def lend(self) -> Loan:
-        fresh = self.loan or Loan()
-        with _lock:
-            loan = self.loan = self.loan or fresh
-        return loan
+        if not self.loan:
+            fresh = Loan()
+            with _lock:
+                self.loan = self.loan or fresh
+        return self.loan
 
     def bind(self, key: Hashable, queue: Queue) -> _Wait:
         fresh = _Wait(queue)

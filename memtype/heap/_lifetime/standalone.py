@@ -6,7 +6,7 @@ import warnings
 from memtype import MemInfo, MemType
 from memtype.heap._core import Block, Ref, drop_freed_segments
 from memtype.heap._lifetime.reclaim import Reclaimer
-from memtype.heap._undo import Repeatable, Undo
+from memtype.heap._undo import Undo
 
 _NOTHING_YET = MemInfo(MemType.UNKNOWN)
 
@@ -22,6 +22,7 @@ class _Standalone(Reclaimer):
     def __init__(self) -> None:
         super().__init__()
         self._failed: list[Block] = []
+        self.spare: Ref | None = None  # kept in case it is needed again, until the next full poll
 
     def start(self, undo: Undo) -> Ref:
         """A block to fill in. If the Ref is dropped half-way, the next poll runs `undo`."""
@@ -38,7 +39,10 @@ class _Standalone(Reclaimer):
             failed, self._failed = self._failed, []
             for block in failed:
                 self._give_back(block, warn=False)
-        super().poll(everything=everything)
+        if everything:
+            self.spare = None
+        if self.dead or self.waiting:
+            super().poll(everything=everything)
 
     def collect(self) -> None:
         while self.dead:
@@ -77,11 +81,6 @@ class _Standalone(Reclaimer):
             if warn:
                 message = f"Freeing {block.address:#x} failed, and will be tried again: {error!r}"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-
-def retain(undo: Undo, *owners: object) -> None:
-    """Keeps `owners` alive until the steps that are appended to `undo` after this have run."""
-    undo.append(Repeatable([*owners].clear))
 
 
 standalone = _Standalone()

@@ -18,14 +18,13 @@ OTHER_USER = (
 def offer_heap(arena: Arena, address: int, nbytes: int, fds: list[int], *, again: bool) -> Offer:
     arena.check()
     backend, base, end = arena.backend, arena.base, address + (nbytes or 1)
-    chunks = arena.chunks_under(address, end)
-    for chunk in chunks:
+    exporter = backend.name, backend.uuid, arena.id, backend.numa_node
+    offer = Offer(CHUNKS, *exporter, arena.reserve, address - base, nbytes)
+    for chunk in arena.chunks_under(address, end):
         arena.export(chunk, fds, again=again)
-    pieces = [Piece(chunk.serial, chunk.start - base, chunk.size) for chunk in chunks]
-    place = arena.reserve, address - base, nbytes, pieces
-    offer = Offer(CHUNKS, backend.name, backend.uuid, arena.id, backend.numa_node, *place)
-    if not all(chunk.exclusive for chunk in chunks):
-        offer.only_user = os.geteuid()
+        offer.pieces.append(Piece(chunk.serial, chunk.start - base, chunk.size))
+        if not chunk.exclusive:
+            offer.only_user = os.geteuid()
     return offer
 
 

@@ -2,15 +2,15 @@
 
 import array
 import math
-import os
 import select
 import socket
 import struct
 import time
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from memtype.heap import _arguments
 from memtype.heap._errors import PeerClosedError, PeerTimeoutError, ShareError
 from memtype.heap._undo import call_into
 
@@ -24,8 +24,13 @@ PATIENCE = 5.0  # seconds for the rest of a message that has begun
 _CONTROL = socket.CMSG_SPACE(4 * MAX_FDS) + socket.CMSG_SPACE(256)  # and any credentials
 _RECEIVE = int(socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC)
 _SEND = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
-_CREDENTIALS = struct.Struct("iii")  # pid, uid, gid
+_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
+_NO_USER = 0xFFFFFFFF
+_RIGHTS = socket.SOL_SOCKET, socket.SCM_RIGHTS
 _CUT = int(socket.MSG_CTRUNC)
+
+# These read the plain integers. The properties of socket.socket look up an enum each time.
+_family, _type = (vars(socket.SocketType)[name].__get__ for name in ("family", "type"))
 
 
 class Deadline:
@@ -50,23 +55,25 @@ class Deadline:
                 )
 
 
-def check_socket(sock: object) -> None:
+def begin(sock: object, timeout: float | None) -> Deadline:
+    """Checks the arguments of a send or a receive, and starts its clock."""
     if not isinstance(sock, socket.socket):
         raise TypeError(f"Expected a Unix socket, not {type(sock).__name__}")
     if sock.fileno() < 0:
         raise ShareError("The socket is closed")
-    if sock.family != socket.AF_UNIX:
+    if _family(sock) != socket.AF_UNIX:
         raise ShareError(
             "Memory is shared by passing fds, which only an AF_UNIX socket can do. Between hosts, "
             "register it with the nixl or verbs registrar."
         )
+    return Deadline(sock.gettimeout() if timeout is None else _arguments.seconds(timeout))
 
 
 def peer_user(sock: socket.socket) -> int | None:
     """The user who connected or listened at the other end, or who made the pair of sockets."""
     raw = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     _, user, _ = _CREDENTIALS.unpack(raw)
-    return None if user == -1 else int(user)
+    return None if user == _NO_USER else int(user)
 
 
 def malformed(fault: str) -> ShareError:
@@ -76,14 +83,9 @@ def malformed(fault: str) -> ShareError:
     )
 
 
-def close_all(fds: Iterable[int]) -> None:
-    for fd in fds:
-        os.close(fd)
-
-
 def write(sock: socket.socket, body: bytes, fds: Sequence[int], deadline: Deadline) -> None:
     data = PREFIX.pack(MAGIC, VERSION, len(fds), len(body), zlib.crc32(body)) + body
-    control = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
+    control = [(*_RIGHTS, array.array("i", fds))] if fds else []
     must_wait = bool(sock.gettimeout())  # or sendmsg would wait for the socket's own timeout
     while data:
         if must_wait:
@@ -101,26 +103,18 @@ def write(sock: socket.socket, body: bytes, fds: Sequence[int], deadline: Deadli
             ) from None
 
 
-def read(sock: socket.socket, fds: list[int], deadline: Deadline) -> bytes:
-    """Returns the next frame's body.
+def read(sock: socket.socket, fds: list[int], deadline: Deadline, least: int = 0) -> bytes:
+    """Returns the next frame's body, which is expected to have `least` bytes or more.
 
     Its fds are appended to `fds`, and the caller must close them even after an error.
     """
     before = len(fds)
-    stream = sock.type == socket.SOCK_STREAM
-    data = _read_some(sock, PREFIX.size if stream else PREFIX.size + MAX_BODY + 1, fds, deadline)
+    stream = _type(sock) == socket.SOCK_STREAM
+    data = _read_some(sock, PREFIX.size + (least if stream else MAX_BODY + 1), fds, deadline)
     if not data:
         raise PeerClosedError("The peer has closed the socket, or has died")
-    deadline = deadline.begun()
-
-    def fill(length: int) -> None:
-        nonlocal data
-        while len(data) < length:
-            if not (more := stream and _read_some(sock, length - len(data), fds, deadline)):
-                raise malformed(f"it was truncated, to {len(data)} bytes of {length} or more")
-            data += more
-
-    fill(PREFIX.size)
+    if len(data) < PREFIX.size:
+        data = _read_rest(sock, data, PREFIX.size, fds, deadline)
     magic, version, count, length, checksum = PREFIX.unpack_from(data)
     if magic != MAGIC:
         raise malformed("it does not come from memtype.heap.send")
@@ -131,7 +125,8 @@ def read(sock: socket.socket, fds: list[int], deadline: Deadline) -> bytes:
         )
     if length > MAX_BODY or len(data) > PREFIX.size + length:
         raise malformed("it is oversized")
-    fill(PREFIX.size + length)
+    if len(data) < PREFIX.size + length:
+        data = _read_rest(sock, data, PREFIX.size + length, fds, deadline)
     body = data[PREFIX.size :]
     if zlib.crc32(body) != checksum:
         raise malformed("its checksum is wrong")
@@ -140,14 +135,15 @@ def read(sock: socket.socket, fds: list[int], deadline: Deadline) -> bytes:
     return body
 
 
-def _fds_in(messages: list[Any]) -> list[int]:
-    return [
-        fd
-        for _, control, _, _ in messages
-        for level, kind, payload in control
-        if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS)
-        for fd in array.array("i", payload[: len(payload) & ~3])
-    ]
+def _read_rest(
+    sock: socket.socket, data: bytes, length: int, fds: list[int], deadline: Deadline
+) -> bytes:
+    stream, deadline = _type(sock) == socket.SOCK_STREAM, deadline.begun()
+    while len(data) < length:
+        if not (more := stream and _read_some(sock, length - len(data), fds, deadline)):
+            raise malformed(f"it was truncated, to {len(data)} bytes of {length} or more")
+        data += more
+    return data
 
 
 def _read_some(sock: socket.socket, length: int, fds: list[int], deadline: Deadline) -> bytes:
@@ -169,3 +165,12 @@ def _read_some(sock: socket.socket, length: int, fds: list[int], deadline: Deadl
         if flags & _CUT:
             raise ShareError("Some of the peer's fds were dropped on arrival. Raise ulimit -n.")
         return bytes(data)
+
+
+def _fds_in(messages: list[Any]) -> list[int]:
+    fds: list[int] = []
+    for _, control, _, _ in messages:
+        for level, kind, payload in control:
+            if (level, kind) == _RIGHTS:
+                fds += array.array("i", payload[: len(payload) & ~3])
+    return fds

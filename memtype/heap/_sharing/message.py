@@ -12,7 +12,7 @@ from memtype.heap._sharing.frames import Deadline, malformed
 
 # The routes. Each says what follows the head of a message.
 CHUNKS = 1  # Pieces, with an fd each. Those that do not fit go in further frames.
-LEGACY = 2  # the vendor's name for one plain allocation
+LEGACY = 2  # the vendor's name for one plain allocation, padded to the size of a Piece
 
 HEAD = struct.Struct("<B7s16s16sqQQQQq")
 PIECE = struct.Struct("<QQQ")
@@ -26,7 +26,7 @@ _MAX_EXTENT = 1 << 56
 class Piece(NamedTuple):
     """A chunk, placed in its exporter's reservation."""
 
-    serial: int
+    serial: int  # 0 if the exporter is not a heap
     offset: int
     size: int
 
@@ -35,7 +35,7 @@ class Piece(NamedTuple):
         return self.offset + self.size
 
 
-@dataclass
+@dataclass(slots=True)
 class Offer:
     route: int
     backend: str
@@ -51,60 +51,65 @@ class Offer:
 
     def write(self, sock: socket.socket, fds: list[int], deadline: Deadline) -> None:
         """`fds` are the ticket, then the memory's."""
-        node = -1 if self.numa_node is None else self.numa_node
-        place = self.extent, self.offset, self.nbytes, len(self.pieces)
-        user = -1 if self.only_user is None else self.only_user
         head = HEAD.pack(
-            self.route, self.backend.encode(), self.uuid, self.reservation_id, node, *place, user
+            self.route,
+            self.backend.encode(),
+            self.uuid,
+            self.reservation_id,
+            -1 if self.numa_node is None else self.numa_node,
+            self.extent,
+            self.offset,
+            self.nbytes,
+            len(self.pieces or self.name),
+            -1 if self.only_user is None else self.only_user,
         )
-        records = [PIECE.pack(*piece) for piece in self.pieces]
-        frames.write(
-            sock, b"".join([head, self.name, *records[:_BATCH]]), fds[: _BATCH + 1], deadline
-        )
+        records = list(itertools.starmap(PIECE.pack, self.pieces))
+        body = head + (b"".join(records[:_BATCH]) or self.name.ljust(PIECE.size))
+        frames.write(sock, body, fds[: _BATCH + 1], deadline)
         for first in range(_BATCH, len(records), _BATCH):
             body = b"".join(records[first : first + _BATCH])
             frames.write(sock, body, fds[first + 1 : first + 1 + _BATCH], deadline)
 
     @staticmethod
     def read(sock: socket.socket, fds: list[int], deadline: Deadline) -> "Offer":
-        body = frames.read(sock, fds, deadline)
+        body = frames.read(sock, fds, deadline, HEAD.size + PIECE.size)
         if len(body) < HEAD.size or not fds:
             raise malformed("its header is truncated, or it has no fds")
-        route, backend, uuid, heap_id, node, extent, offset, nbytes, count, user = HEAD.unpack_from(
+        route, backend, uuid, key, node, extent, offset, nbytes, count, user = HEAD.unpack_from(
             body
         )
         backend = backend.rstrip(b"\0").decode("ascii", "replace")
-        offer = Offer(
-            route, backend, uuid, heap_id, None if node < 0 else node, extent, offset, nbytes
-        )
-        offer.only_user = None if user < 0 else user
         if backend not in _BACKENDS or node >= 1 << 16:
             raise malformed(f"it names the back end {backend!r} and the NUMA node {node}")
         if not offset + (nbytes or 1) <= extent <= _MAX_EXTENT:
             raise malformed(f"{nbytes} bytes at {offset} do not fit a range of {extent}")
-        rest = body[HEAD.size :]
+        offer = Offer(route, backend, uuid, key, None if node < 0 else node, extent, offset, nbytes)
+        offer.only_user = None if user < 0 else user
         if route == LEGACY and backend != "host":
-            offer.name = rest
-            return offer
-        if route != CHUNKS or not 0 < count <= _MAX_PIECES:
+            offer.name = body[HEAD.size : HEAD.size + count]
+        elif route == CHUNKS and 0 < count <= _MAX_PIECES:
+            offer._read_pieces(count, body[HEAD.size :], sock, fds, deadline)
+        else:
             raise malformed(f"it has the route {route} and {count} chunks")
-        while True:
-            if len(rest) != min(_BATCH, count - len(offer.pieces)) * PIECE.size:
-                raise malformed(f"its length is wrong for {count} chunks")
-            offer.pieces += map(Piece._make, PIECE.iter_unpack(rest))
-            if len(fds) != len(offer.pieces) + 1:
-                raise malformed(f"it came with {len(fds)} fds, and needs {len(offer.pieces) + 1}")
-            if len(offer.pieces) == count:
-                offer._check_pieces()
-                return offer
-            rest = frames.read(sock, fds, deadline.begun())
+        return offer
 
-    def _check_pieces(self) -> None:
-        first, last = self.pieces[0], self.pieces[-1]
-        if not (
-            all(piece.size for piece in self.pieces)
-            and all(a.end == b.offset for a, b in itertools.pairwise(self.pieces))
-            and first.offset <= self.offset
-            and self.offset + (self.nbytes or 1) <= last.end <= self.extent
-        ):
+    def _read_pieces(
+        self, count: int, records: bytes, sock: socket.socket, fds: list[int], deadline: Deadline
+    ) -> None:
+        pieces = self.pieces
+        while True:
+            if len(records) != min(_BATCH, count - len(pieces)) * PIECE.size:
+                raise malformed(f"its length is wrong for {count} chunks")
+            pieces += itertools.starmap(Piece, PIECE.iter_unpack(records))
+            if len(fds) != len(pieces) + 1:
+                raise malformed(f"it came with {len(fds)} fds, and needs {len(pieces) + 1}")
+            if len(pieces) == count:
+                break
+            records = frames.read(sock, fds, deadline.begun())
+        start = end = pieces[0].offset
+        for _, offset, size in pieces:
+            if offset != end or not size:
+                raise malformed("its chunks do not cover its buffer")
+            end += size
+        if not (start <= self.offset and self.offset + (self.nbytes or 1) <= end <= self.extent):
             raise malformed("its chunks do not cover its buffer")

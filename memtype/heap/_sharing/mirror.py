@@ -12,11 +12,11 @@ from collections.abc import Hashable
 from operator import itemgetter
 from typing import NamedTuple
 
-from memtype import Cache
+from memtype import Cache, MemInfo
 from memtype.heap._allocator.ranges import Range
 from memtype.heap._backends.base import Backend, record
 from memtype.heap._core import Block, Ref
-from memtype.heap._lifetime.standalone import retain, standalone
+from memtype.heap._lifetime.standalone import standalone
 from memtype.heap._sharing.frames import malformed
 from memtype.heap._sharing.message import Offer, Piece
 from memtype.heap._undo import Repeatable, Undo
@@ -37,6 +37,7 @@ class Mirror:
         self.backend, self.cache, self.block = backend, cache, block
         self.span = span  # the exporter's offsets that it has room for
         self.base = 0  # where the exporter's offset 0 would lie
+        self._info: MemInfo | None = None  # of a heap's chunks, which differ only in their bounds
         self._chunks: dict[int, _Mapped] = {}  # by offset
         self._claims: list[Range] = []  # sorted and disjoint; some may be of chunks that have gone
         self._claiming = threading.Lock()  # covers `_claims`, and is never waited for
@@ -70,30 +71,34 @@ class Mirror:
 
     def attach(self, offer: Offer, fds: list[int], refs: list[Ref]) -> bool:
         """Adds a Ref for each of the offer's chunks, mapping those that are not here yet."""
-        return all(self._attach(*pair, refs) for pair in zip(offer.pieces, fds, strict=True))
-
-    def _attach(self, piece: Piece, fd: int, refs: list[Ref]) -> bool:
-        if known := self._chunks.get(piece.offset):
-            if known.piece != piece or not known.block.size or not (ref := known.block.ref()):
+        for piece, fd in zip(offer.pieces, fds, strict=True):
+            if known := self._chunks.get(piece.offset):
+                if known.piece != piece or not known.block.size or not (ref := known.block.ref()):
+                    return False
+                refs.append(ref)
+            elif not self._map(piece, fd, refs):
                 return False
-            refs.append(ref)
-            return True
+        return True
+
+    def _map(self, piece: Piece, fd: int, refs: list[Ref]) -> bool:
         backend = self.backend
         if (piece.offset | piece.size) % backend.granularity:
             raise malformed("a chunk's offset or size is not a multiple of the granularity")
-        undo = Undo(backend.active)
-        retain(undo, self.block.ref())
+        undo = Undo(backend.active, keep=self.block.ref())
         refs.append(standalone.start(undo))
         block = refs[-1].block
         chunk = _Mapped(piece, block)
         undo.append(Repeatable(self._unclaim, chunk))
         if not self._claim(chunk):
             return False
-        block.address = self.base + piece.offset
+        address = block.address = self.base + piece.offset
         with backend.active():
-            handle = backend.adopt(fd, piece.size, undo)
-            info = backend.map(block.address, piece.size, handle, undo)
-        block.info = record(self.cache, info, undo, imported=True)
+            backend.map(address, piece.size, backend.adopt(fd, piece.size, undo), undo)
+            if self._info and piece.serial:
+                info = self._info._at(address, piece.size)
+            else:
+                info = backend.describe_chunk(address, piece.size)
+        block.info = self._info = record(self.cache, info, undo, imported=True)
         block.size = piece.size  # last: this is what marks it ready
         return True
 

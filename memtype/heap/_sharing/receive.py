@@ -20,7 +20,7 @@ from memtype.heap._buffer import Buffer, block_of
 from memtype.heap._core import Block, Ref, Ticket
 from memtype.heap._errors import ShareError
 from memtype.heap._fd import closing
-from memtype.heap._lifetime.standalone import retain, standalone
+from memtype.heap._lifetime.standalone import standalone
 from memtype.heap._plain import adopt, hand_out
 from memtype.heap._sharing import frames
 from memtype.heap._sharing.export import OTHER_USER
@@ -36,9 +36,6 @@ _NO_MAPPINGS = (
 
 _opened: dict[tuple[Cache, int], Block] = {}  # legacy allocations, by cache and address
 os.register_at_fork(after_in_child=_opened.clear)
-
-# A new back end asks the driver for its granularity, which takes a third of a receive.
-_gpu = functools.lru_cache(maxsize=64)(Gpu)
 
 
 def receive(
@@ -63,10 +60,7 @@ def receive(
     A bad message raises ShareError and leaks nothing: close the socket then. A timeout is also a
     TimeoutError, and a closed socket an EOFError. A message that has begun must end in 5 seconds.
     """
-    frames.check_socket(sock)
-    deadline = frames.Deadline(
-        sock.gettimeout() if timeout is None else _arguments.seconds(timeout)
-    )
+    deadline = frames.begin(sock, timeout)
     cache = _arguments.cache_or_default(cache)
     sweep()
     fds: list[int] = []
@@ -108,11 +102,8 @@ def _check_user(offer: Offer, ticket: int) -> None:
 
     The ticket's owner is the sender as seen from here, even from another user namespace.
     """
-    if offer.only_user is not None and os.geteuid() not in (
-        0,
-        offer.only_user,
-        os.fstat(ticket).st_uid,
-    ):
+    user = os.geteuid()
+    if user and offer.only_user not in (None, user) and os.fstat(ticket).st_uid != user:
         raise ShareError(OTHER_USER)
 
 
@@ -162,9 +153,7 @@ def import_external(
 
 def window(refs: list[Ref], info: MemInfo, device: int | None, address: int, nbytes: int) -> Buffer:
     """A Buffer, for kernels on `device`, inside memory that `refs` keep mapped."""
-    undo = Undo()
-    retain(undo, *refs)
-    ref = standalone.start(undo)
+    ref = standalone.start(Undo(keep=tuple(refs)))
     ref.block.device = device
     return hand_out(ref, info, address, nbytes)
 
@@ -172,46 +161,53 @@ def window(refs: list[Ref], info: MemInfo, device: int | None, address: int, nby
 def backend_for(offer: Offer, device: int | None) -> Backend:
     if offer.backend == "host":
         return _backends.Host()
-    vendor = _backends.GPUS[offer.backend]
+    device = None if device is None else operator.index(device)
+    return _gpu(offer.backend, offer.uuid, device, offer.numa_node)
+
+
+@functools.lru_cache(maxsize=64)  # asking the driver again would take most of a receive
+def _gpu(name: str, uuid: bytes, device: int | None, numa_node: int | None) -> Gpu:
+    vendor = _backends.GPUS[name]
     count = vendor.memory.device_count()
-    owner = next((at for at in range(count) if device_uuid(offer.backend, at) == offer.uuid), None)
+    owner = next((at for at in range(count) if device_uuid(name, at) == uuid), None)
     if owner is None:
         setting = f" ({vendor.visible_devices})" if vendor.visible_devices else ""
         raise UnavailableError(
-            f"The peer's memory is on the GPU {offer.uuid.hex()}, which this process cannot see. "
+            f"The peer's memory is on the GPU {uuid.hex()}, which this process cannot see. "
             f"Make that GPU visible to both{setting}."
         )
-    gpu = _gpu(
-        offer.backend, owner if device is None else operator.index(device), (), offer.numa_node
-    )
-    if offer.numa_node is None:
+    gpu = Gpu(name, owner if device is None else device, (), numa_node)
+    if numa_node is None:
         gpu.check_reach(gpu.device, owner)
     return gpu
+
+
+os.register_at_fork(after_in_child=_gpu.cache_clear)
 
 
 def _map_chunks(
     backend: Backend, cache: Cache, offer: Offer, fds: list[int], refs: list[Ref]
 ) -> int:
-    """Maps the offer's chunks.
-
-    Returns the local address that corresponds to the start of the sender's reservation.
-    """
+    """Maps the offer's chunks, and returns the address at which the sender's offset 0 would lie."""
     exporter = offer.reservation_id, offer.extent, backend.name, backend.device, cache
-    roomy = _span_around(offer, _ROOMY)
-    tight = _span_around(offer, max(BASE_ALIGN, backend.granularity))
-    for span in (roomy, tight):
-        if (mirror := mirrors.get((exporter, span))) and (ref := mirror.block.ref()):
+    tight = max(BASE_ALIGN, backend.granularity)
+    for multiple in (_ROOMY, tight):
+        mirror = mirrors.get((exporter, _span_around(offer, multiple)))
+        if mirror and (ref := mirror.block.ref()):
             refs.append(ref)
             del ref
             if mirror.attach(offer, fds, refs):
-                return mirror.base
+                break
             refs.clear()
-    try:
-        mirror = Mirror.open(backend, cache, roomy, refs)
-    except MemoryError:  # addresses are short, as under ulimit -v
-        mirror = Mirror.open(backend, cache, tight, refs)
-    mirror.attach(offer, fds, refs)
-    mirror.publish((exporter, mirror.span))
+    else:
+        try:
+            mirror = Mirror.open(backend, cache, _span_around(offer, _ROOMY), refs)
+        except MemoryError:  # addresses are short, as under ulimit -v
+            mirror = Mirror.open(backend, cache, _span_around(offer, tight), refs)
+        mirror.attach(offer, fds, refs)
+        mirror.publish((exporter, mirror.span))
+    if backend.device is not None and backend.unmap_frees_memory:
+        standalone.spare = refs[0]  # so that the next receive need not reserve the addresses again
     return mirror.base
 
 

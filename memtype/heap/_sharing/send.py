@@ -2,15 +2,16 @@
 
 import socket
 
-from memtype import Cache
+from memtype import Cache, MemInfo
 from memtype._buffers.waiting import wait_for
 from memtype.heap import _arguments
 from memtype.heap._allocator.arena import Arena, arena_at, collector, sweep
 from memtype.heap._buffer import Buffer, block_of, ref_to
+from memtype.heap._core import Ref
 from memtype.heap._errors import PeerTimeoutError, ShareError
 from memtype.heap._fd import closing
 from memtype.heap._lifetime.holds import Holders
-from memtype.heap._lifetime.standalone import retain, standalone
+from memtype.heap._lifetime.standalone import standalone
 from memtype.heap._sharing import frames
 from memtype.heap._sharing.export import IMPORTED, OTHER_USER, offer_foreign, offer_heap
 from memtype.heap._undo import Undo
@@ -39,20 +40,51 @@ def send(
     The sender keeps an fd for each 256 buffers that are out and, until `trim()`, for each of the
     last 64 GPU chunks that it sent.
     """
-    frames.check_socket(sock)
-    deadline = frames.Deadline(
-        sock.gettimeout() if timeout is None else _arguments.seconds(timeout)
-    )
+    deadline = frames.begin(sock, timeout)
     cache = _arguments.cache_or_default(cache)
     sweep()
-    if isinstance(buffer, Buffer) and block_of(buffer).info.imported:
-        raise ShareError(IMPORTED)
+    fds: list[int] = []
+    closed = closing(fds)
+    ref, address, nbytes, info = _hold(buffer, cache)
+    try:
+        _wait_for_gpu(buffer, info, wait, deadline)
+        Holders.of(ref.block).lend().ticket(fds)
+        if arena := arena_at(address):
+            offer = offer_heap(arena, address, nbytes, fds, again=True)
+        else:
+            offer = offer_foreign(info, address, nbytes, fds)
+        if offer.only_user is not None and frames.peer_user(sock) not in (None, 0, offer.only_user):
+            raise ShareError(OTHER_USER)
+        offer.write(sock, fds, deadline)
+    finally:
+        list(closed)
+        block = ref.block
+        del ref
+        standalone.poll()
+        if block in standalone.waiting:  # it holds an array, which the program may now drop
+            collector.watch()
+
+
+def _hold(buffer: object, cache: Cache) -> tuple[Ref, int, int, MemInfo]:
+    """A Ref that keeps the buffer's memory, then the buffer's address, size and description."""
+    if isinstance(buffer, Buffer):
+        block = block_of(buffer)
+        if block.info.imported:
+            raise ShareError(IMPORTED)
+        if isinstance(block.reclaimer, Arena):
+            return ref_to(buffer), block.address, block.nbytes, block.info
     seen = view(buffer)
     if why := caveat(buffer):
         raise ShareError(f"This array cannot be sent, because {why}.")
     if seen.readonly:
         raise ShareError("A read-only array cannot be sent: the peer could write to it. Copy it.")
+    if not seen.nbytes:
+        raise ShareError("An empty array has no memory to send")
     info = cache.detect(buffer)
+    return standalone.start(Undo(keep=seen.owner)), seen.address, seen.nbytes, info
+
+
+def _wait_for_gpu(buffer: object, info: MemInfo, wait: object, deadline: frames.Deadline) -> None:
     try:
         wait_for(buffer, info, wait, deadline.left())
     except TimeoutError:
@@ -60,29 +92,3 @@ def send(
             "Timed out waiting for the GPU's work on the buffer, and nothing was sent. Pass a "
             "longer timeout."
         ) from None
-    if isinstance(buffer, Buffer) and isinstance(block_of(buffer).reclaimer, Arena):
-        ref = ref_to(buffer)
-    elif seen.nbytes:
-        undo = Undo()
-        retain(undo, seen.owner)
-        ref = standalone.start(undo)
-    else:
-        raise ShareError("An empty array has no memory to send")
-    fds: list[int] = []
-    closed = closing(fds)
-    try:
-        Holders.of(ref.block).lend().ticket(fds)
-        if arena := arena_at(seen.address):
-            offer = offer_heap(arena, seen.address, seen.nbytes, fds, again=True)
-        else:
-            offer = offer_foreign(info, seen.address, seen.nbytes, fds)
-        if offer.only_user is not None and frames.peer_user(sock) not in (None, 0, offer.only_user):
-            raise ShareError(OTHER_USER)
-        offer.write(sock, fds, deadline)
-    finally:
-        list(closed)
-        block = ref.block
-        del ref, seen
-        standalone.poll()
-        if block in standalone.waiting:  # it holds an array, which the program may now drop
-            collector.watch()

@@ -22,6 +22,7 @@ from memtype.heap._backends.base import BASE_ALIGN
 from memtype.heap._buffer import Buffer, block_of, ref_to
 from memtype.heap._core import Block, Ref
 from memtype.heap._errors import HeapError, ShareError
+from memtype.heap._fd import closing
 from memtype.heap._heap import ALIGN, CHUNK_SIZE, RESERVE, Owner
 from memtype.heap._sharing import frames
 from memtype.heap._sharing.export import offer_heap
@@ -277,14 +278,14 @@ class SymmetricHeap(Owner):
                 with blaming(rank):
                     offer.write(link, fds, deadline)
         finally:
-            frames.close_all(fds)
+            list(closing(fds))
         for rank, link in self._mesh.links.items():
             fds = []
             try:
                 with blaming(rank):
                     self._map(rank, Offer.read(link, fds, deadline), fds[1:], offer)
             finally:
-                frames.close_all(fds)
+                list(closing(fds))
 
     def _map(self, rank: int, offer: Offer, fds: list[int], mine: Offer) -> None:
         arena, refs = self._arena, self._refs[rank]

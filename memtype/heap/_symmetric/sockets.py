@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from memtype.heap._errors import ShareError
+from memtype.heap._fd import closing
 from memtype.heap._sharing import frames
 from memtype.heap._sharing.frames import Deadline
 from memtype.heap._symmetric.all_gather import Group
 
 _CARD_BYTES = 1024
-_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 _RANK = struct.Struct("<I")
 
 _meshes: "weakref.WeakSet[Mesh]" = weakref.WeakSet()
@@ -55,7 +55,7 @@ class Mesh:
                 link.connect("\0" + card["name"])
             except OSError as error:
                 raise ShareError(f"Its socket cannot be reached ({error})") from None
-            if not _same_user(link):
+            if frames.peer_user(link) != os.geteuid():
                 raise ShareError("It runs as another user. Run all ranks as one.")
             frames.write(link, _RANK.pack(self.rank) + card["secret"].encode(), (), deadline)
 
@@ -65,7 +65,7 @@ class Mesh:
         link = listener.accept()[0]
         with contextlib.ExitStack() as cleanup, contextlib.suppress(ShareError):
             cleanup.enter_context(link)
-            if _same_user(link):
+            if frames.peer_user(link) == os.geteuid():
                 hello = read_plain(link, deadline.begun())
                 if hmac.compare_digest(hello[_RANK.size :], secret.encode()):
                     (rank,) = _RANK.unpack_from(hello)
@@ -101,7 +101,7 @@ def read_plain(link: socket.socket, deadline: Deadline) -> bytes:
     try:
         return frames.read(link, fds, deadline)
     finally:
-        frames.close_all(fds)
+        list(closing(fds))
 
 
 def host_id() -> str:
@@ -141,11 +141,6 @@ def _check_cards(answers: list[bytes], mine: dict[str, str]) -> list[Any]:
 
 def _socket() -> socket.socket:
     return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-
-
-def _same_user(link: socket.socket) -> bool:
-    credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())
 
 
 def _close_inherited() -> None:
