@@ -11,19 +11,9 @@ import sys
 import pytest
 
 from tests.cli.command import MEMTYPE, memtype, running, until
-from tests.registrars.needs import lacking
+from tests.registrars.needs import OPEN_MPI, lacking
 
 MPIRUN = ["mpirun", "-n", "4"]
-OPEN_MPI = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-    "OMPI_MCA_mpi_yield_when_idle": "1",
-    "OMPI_MCA_pml": "ob1",
-    "OMPI_MCA_btl": "self,vader",
-    "OMPI_MCA_oob_tcp_if_include": "lo",
-}
 WORK = "import os, sys, time, memtype\nfor _ in range(5): memtype.detect(b'bytes')\n"
 
 

@@ -14,18 +14,11 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "../check.h"
 #include "cache/events.h"
 #include "linux/hook_install.h"
 #include "linux/hook_marks.h"
 #include "linux/hooks.h"
-
-#define CHECK(condition)                                                            \
-    do {                                                                            \
-        if (!(condition)) {                                                         \
-            fprintf(stderr, "%s:%d: failed: %s\n", __FILE__, __LINE__, #condition); \
-            _exit(1);                                                               \
-        }                                                                           \
-    } while (0)
 
 #define LACKING 77
 #define READ_WRITE (PROT_READ | PROT_WRITE)

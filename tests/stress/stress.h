@@ -12,13 +12,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#define CHECK(condition)                                                            \
-    do {                                                                            \
-        if (!(condition)) {                                                         \
-            fprintf(stderr, "%s:%d: failed: %s\n", __FILE__, __LINE__, #condition); \
-            _exit(1);                                                               \
-        }                                                                           \
-    } while (0)
+#include "../check.h"
 
 /* Relaxed, so that the harness gives ThreadSanitizer no ordering that the code under test lacks. */
 #define PEEK(variable) atomic_load_explicit(&(variable), memory_order_relaxed)

@@ -27,12 +27,6 @@ def free_address(nbytes):
 
 
 @pytest.fixture
-def session():
-    with rig.session() as made:
-        yield made
-
-
-@pytest.fixture
 def cache(session):
     with Cache(drivers=["cuda", "host"], sources=[]) as made:
         yield made

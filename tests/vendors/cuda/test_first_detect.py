@@ -2,7 +2,6 @@
 
 import pytest
 
-from memtype import Cache
 from memtype._vendors.cuda import api
 from memtype._vendors.cuda import driver as cuda
 from tests.drivers.rigs import cuda as rig
@@ -13,18 +12,6 @@ pytest.importorskip("cuda.bindings")
 
 COMMON = ["plain", "pitched", "managed", "pool", "pool_fd"]
 SIZES = [1000, CHUNK - 4096, CHUNK, CHUNK + 4096]
-
-
-@pytest.fixture
-def session():
-    with rig.session() as made:
-        yield made
-
-
-@pytest.fixture
-def cache(session):
-    with Cache(drivers=["cuda", "host"]) as made:
-        yield made
 
 
 @pytest.fixture

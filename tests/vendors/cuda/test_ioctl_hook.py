@@ -68,12 +68,6 @@ def test_a_library_without_the_slot_is_refused(monkeypatch):
 
 
 @pytest.fixture
-def session():
-    with rig.session() as made:
-        yield made
-
-
-@pytest.fixture
 def counts_free(session):
     with Cache(drivers=["cuda"], sources=[]) as cache:
         yield lambda address, **changes: ioctl.load().counts_free(

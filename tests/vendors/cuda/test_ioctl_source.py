@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from memtype import Cache, MemType
+from memtype import MemType
 from memtype._vendors.cuda.api import call
 from registry import Registry
 from tests.drivers.rigs import cuda as rig
@@ -29,19 +29,6 @@ SILENT = [
     *((kind, 32 << 20) for kind in ("pool", "pool_host", "pool_managed", "graph")),
     *((kind, CHUNK) for kind in ("ipc", "external", "module")),
 ]
-
-
-@pytest.fixture
-def session():
-    with rig.session() as made:
-        yield made
-
-
-@pytest.fixture
-def cache(session):
-    """Without HIP: once another test has started its stand-in, each host hit would ask it."""
-    with Cache(drivers=["cuda", "host"]) as made:
-        yield made
 
 
 @pytest.fixture
