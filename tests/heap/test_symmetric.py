@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -14,8 +15,8 @@ from memtype.heap._sharing import frames
 from memtype.heap._symmetric import sockets
 from tests.heap.peer import Peer
 from tests.helpers import ROOT
+from tests.registrars.needs import OPEN_MPI
 
-RANK = [sys.executable, "-m", "tests.heap.ranks"]
 BACKENDS = ["host"] + [
     name
     for name, package in (("cuda", "cuda"), ("hip", "rocm"))
@@ -27,26 +28,38 @@ def expected(size, backends):
     return sorted(f"rank {rank} passed on {name}" for rank in range(size) for name in backends)
 
 
+# The ranks are forked from one process, so that torch is imported only once.
+LAUNCHER = """
+import os, runpy, sys, torch.distributed
+ranks = []
+for rank in range(int(os.environ["WORLD_SIZE"])):
+    if not (child := os.fork()):
+        os.environ["RANK"] = str(rank)
+        runpy.run_module("tests.heap.ranks", run_name="__main__")
+    ranks.append(child)
+print([os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in ranks])
+"""
+
+
 def run_gloo(folder, size, backends):
     pytest.importorskip("torch")
     shared = {"STORE": str(folder / "store"), "WORLD_SIZE": str(size), "GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [
-        subprocess.Popen(
-            [*RANK, "gloo", *backends],
-            env=os.environ | shared | {"RANK": str(rank)},
-            stdout=subprocess.PIPE,
-            text=True,
-            cwd=ROOT,
-        )
-        for rank in range(size)
-    ]
-    try:
-        output = "".join(rank.communicate(timeout=200)[0] for rank in ranks)
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert sorted(output.splitlines()) == expected(size, backends)
-    assert [rank.returncode for rank in ranks] == [0, -9, 0, 0][:size]
+    command = [sys.executable, "-c", LAUNCHER, "gloo", *backends]
+    with subprocess.Popen(
+        command,
+        env=os.environ | shared,
+        stdout=subprocess.PIPE,
+        text=True,
+        cwd=ROOT,
+        process_group=0,
+    ) as job:
+        try:
+            *lines, statuses = job.communicate(timeout=200)[0].splitlines()
+        except BaseException:
+            os.killpg(job.pid, signal.SIGKILL)
+            raise
+    assert sorted(lines) == expected(size, backends)
+    assert statuses == str([0, -9, 0, 0][:size])
 
 
 @pytest.mark.slow
@@ -64,18 +77,10 @@ def test_two_ranks_on_one_gpu(tmp_path):
 def test_four_ranks_under_mpi():
     if not (importlib.util.find_spec("mpi4py") and shutil.which("mpiexec")):
         pytest.skip("needs mpi4py and mpiexec")
-    open_mpi = {
-        "OMPI_ALLOW_RUN_AS_ROOT": "1",
-        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-        "OMPI_MCA_rmaps_base_oversubscribe": "1",
-        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-        "OMPI_MCA_mpi_yield_when_idle": "1",
-        "OMPI_MCA_pml": "ob1",
-        "OMPI_MCA_btl": "self,vader",
-    }
-    command = ["mpiexec", "-n", "4", sys.executable, "-m", "mpi4py", *RANK[1:], "mpi", *BACKENDS]
+    command = ["mpiexec", "-n", "4", sys.executable, "-m", "mpi4py", "-m", "tests.heap.ranks"]
+    command += ["mpi", *BACKENDS]
     done = subprocess.run(
-        command, env=os.environ | open_mpi, stdout=subprocess.PIPE, text=True, cwd=ROOT, timeout=200
+        command, env=os.environ | OPEN_MPI, stdout=subprocess.PIPE, text=True, cwd=ROOT, timeout=200
     )
     assert (done.returncode, sorted(done.stdout.splitlines())) == (0, expected(4, BACKENDS))
 

@@ -80,6 +80,7 @@ def test_the_connector_moves_gpu_memory(expandable):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("nixl")
+@pytest.mark.full
 def test_the_connector_benchmark_runs():
     out = run_with_torch("-m", "bench.connector", "--quick")
     assert "re-allocated each step" in out

@@ -129,9 +129,9 @@ def _run_rank(problem, planted, folder, registrar, nbytes, steps):
     Path(folder, f"{os.environ['RANK']}.stopwatch").write_text(str(rank.stopwatch))
 
 
-def launch(problem, bad_ranks, folder, registrar=Registrar, nbytes=1 << 16, steps=200):
+def launch(problem, bad_ranks, folder, registrar=Registrar, nbytes=1 << 16, steps=200, only=None):
     """Forks the ranks one after the other, so that they do not slow each other."""
-    for number in range(RANKS):
+    for number in only or range(RANKS):
         if not os.fork():
             try:
                 os.environ.update(RANK=str(number), WORLD_SIZE=str(RANKS), MEMTYPE_ADVICE="1")

@@ -19,15 +19,18 @@ EXPECTED = {
 def dumps(tmp_path_factory):
     folder = tmp_path_factory.mktemp("jobs")
     run_python(f"""
-        import contextlib, importlib.metadata  # once, and not in each of the forked ranks
+        import contextlib, importlib.metadata, shutil  # once, and not in each of the forked ranks
         with contextlib.suppress(ImportError):
             import cuda.bindings.driver
         from tests.report import jobs
 
         folder = {str(folder)!r}
         for problem in jobs.PROBLEMS:
-            jobs.launch(problem, [2], f"{{folder}}/{{problem.__name__}}")
-            jobs.launch(problem, [], f"{{folder}}/{{problem.__name__}}-advised")
+            planted = f"{{folder}}/{{problem.__name__}}"
+            jobs.launch(problem, [2], planted)
+            # The other ranks already did as advised, so only rank 2 runs again.
+            shutil.copytree(planted, f"{{planted}}-advised", ignore=shutil.ignore_patterns("2.*"))
+            jobs.launch(problem, [], f"{{planted}}-advised", only=[2])
         jobs.launch(jobs.healthy, [], f"{{folder}}/healthy")
         jobs.launch(jobs.temporaries, [0, 1, 3], f"{{folder}}/three")
     """)

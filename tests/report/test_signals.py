@@ -54,6 +54,7 @@ def test_another_signal_dumps_and_spares_it(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_sigterm_ends_it_even_if_it_keeps_the_gil(tmp_path):
     with stuck(tmp_path / "d.json", "exit", "PyDLL") as job:
         wait_until_stuck(job)

@@ -24,10 +24,14 @@ FLAGS = ["-std=c11", "-D_GNU_SOURCE", "-O2", "-Wall", "-Wextra", "-Werror", "-pt
 LACKING = 77
 
 ONCE = """routes channels bad_arguments marks registers backtraces children old_kernel flights
-    disturbances patch_lost far_stubs no_new_code every_pause late_clear
-    huge_pages sleeper early_test every_backtrace missed_unmaps segments jumps_out cancellations
+    disturbances patch_lost far_stubs no_new_code late_clear
+    huge_pages sleeper early_test missed_unmaps segments jumps_out cancellations
     patcher_that_goes_round_libc patcher_that_stops_the_code hold_after_a_hold_that_ran_out
     later_patcher earlier_patcher first_instructions earlier_tracer""".split()  # noqa: SIM905
+# These stop at every instruction of a hook in turn, which takes seconds.
+STEPPED = [
+    pytest.param(name, marks=pytest.mark.full) for name in ("every_pause", "every_backtrace")
+]
 ROUNDS = {
     "under_threads": 500 if FULL else 10,
     "race": 100_000 if FULL else 10_000,
@@ -67,7 +71,7 @@ def play(program, scenario, rounds=0, *library):
     assert (done.returncode, done.stderr) == (0, "")
 
 
-@pytest.mark.parametrize("scenario", [*ONCE, *ROUNDS])
+@pytest.mark.parametrize("scenario", [*ONCE, *STEPPED, *ROUNDS])
 def test_scenario(program, scenario):
     play(program, scenario, ROUNDS.get(scenario, 0))
 

@@ -8,7 +8,7 @@ import pytest
 import memtype
 from memtype import Cache, MemType
 from memtype.sources import userfaultfd as source
-from tests.helpers import PAGE, libc, map_pages, python_process, run_python, unmap
+from tests.helpers import FULL, PAGE, libc, map_pages, python_process, run_python, unmap
 
 pytestmark = pytest.mark.usefixtures("userfaultfd")
 WATCHING = {"MEMTYPE_SOURCES": "userfaultfd", "MEMTYPE_DRIVERS": "host"}
@@ -24,7 +24,10 @@ AS_NOBODY = """
             os.setresuid(65534, 65534, 65534)
             ctypes.CDLL(None).prctl(4, 1, 0, 0, 0)  # dumpable again, as after an exec
 """
-users = pytest.mark.parametrize("nobody", [False, True][: 1 + (os.geteuid() == 0)])
+# The races run as an ordinary user. With MEMTYPE_TEST_FULL=1 they also run as root, if we are root.
+users = pytest.mark.parametrize(
+    "nobody", [False] if os.geteuid() else [True, pytest.param(False, marks=pytest.mark.full)]
+)
 
 
 @pytest.fixture
@@ -36,7 +39,7 @@ def cache():
 @pytest.mark.slow
 @users
 def test_nothing_is_stale_once_munmap_returns(nobody):
-    rounds = 200_000 if os.environ.get("MEMTYPE_TEST_FULL") else 20_000
+    rounds = 200_000 if FULL else 20_000
     assert run_python(
         f"""
         from tests.helpers import PAGE, map_pages, unmap
@@ -61,7 +64,7 @@ def test_nothing_is_stale_once_munmap_returns(nobody):
     ("how", "pairs"), [(0, 1), (0, 4), (1, 2), (2, 2)], ids=["munmap", "many", "mremap", "madvise"]
 )
 def test_no_guard_survives_the_reuse_of_its_address(racers, nobody, how, pairs):
-    rounds = 100_000 if os.environ.get("MEMTYPE_TEST_FULL") else 10_000
+    rounds = 100_000 if FULL else 10_000
     assert run_python(
         f"""
         import ctypes
@@ -230,6 +233,7 @@ def test_programs_behave_as_before():
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
+@pytest.mark.full
 def test_a_torch_dataloader_with_workers():
     pytest.importorskip("torch")
     assert run_python(

@@ -39,7 +39,11 @@ def run(*command, cwd=None):
 
 
 @pytest.fixture(
-    scope="module", params=["plain", pytest.param("address", marks=pytest.mark.full), "thread"]
+    scope="module",
+    params=[
+        "plain",
+        *(pytest.param(name, marks=pytest.mark.full) for name in ("address", "thread")),
+    ],
 )
 def launch(request, tmp_path_factory):
     """Builds a program against the core, and runs it."""

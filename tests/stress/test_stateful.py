@@ -32,7 +32,7 @@ from memtype import Cache, MemType, Origin
 from memtype.heap import Heap, receive, send
 from registry import Access, RegistrationError, Registry
 from tests.fakes import FAR, FakeRegistrar, FakeSource, MiB, StampedDriver
-from tests.helpers import PAGE, libc, map_pages, unmap
+from tests.helpers import FULL, PAGE, libc, map_pages, unmap
 
 PAGES, CHUNK = 8, 2
 PAGE_NUMBER = st.integers(0, PAGES - 1)
@@ -340,5 +340,5 @@ class Model(RuleBasedStateMachine):
 def test_against_a_model(host_source, request):
     if host_source == "userfaultfd":
         request.getfixturevalue("userfaultfd")
-    steps = settings(max_examples=100 if host_source else 50, stateful_step_count=50)
+    steps = settings(max_examples=200 if FULL else 50, stateful_step_count=50)
     run_state_machine_as_test(lambda: Model(host_source), settings=steps)
