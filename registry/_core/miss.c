@@ -255,7 +255,7 @@ bool rg_take_guard(rg_work *work)
            (uint8_t)(rg_cache->traits(region->guard) | (host ? 0 : RG_HAS_STREAMS)));
     if ((work->uncached = request->publish ? NULL : why)) {
         rg_lock(registry);
-        region->cacheable = false;
+        rg_end_at_last_release(region);
         rg_wake(registry); /* so that no other miss goes on waiting for it */
         rg_unlock(registry);
     }
@@ -368,6 +368,9 @@ static bool register_region(rg_work *work)
 
 /* The commit */
 
+/* Lock held. For a pending region. */
+static bool will_serve(const rg_region *region) { return !(mt_load(region->state) & RG_FINAL); }
+
 /* Lock held. Takes away the reference that a pending region has. */
 static void retire_pending(rg_work *work)
 {
@@ -437,7 +440,7 @@ bool rg_commit(rg_work *work)
     bool fine = rg_require_open(registry, work->call) &&
                 !(work->plan.wide && mt_load(region->state) & RG_LOST);
     if (fine)
-        region->origin.cause = (uint8_t)(region->cacheable ? serve(work) : serve_no_more(work));
+        region->origin.cause = (uint8_t)(will_serve(region) ? serve(work) : serve_no_more(work));
     rg_unlock(registry);
     rg_start_thread_if_wanted(registry);
     return fine;
@@ -507,7 +510,7 @@ static bool should_wait(rg_registry *registry, const rg_request *request)
         }
     RG_EACH_LINK(link, &registry->under_way) {
         rg_region *other = MT_CONTAINER(link, rg_region, link);
-        if (other->phase == RG_PENDING && other->cacheable && !request->publish &&
+        if (other->phase == RG_PENDING && will_serve(other) && !request->publish &&
             !request->unsure &&
             rg_fits(registry, other, request->first, request->last, request->needs))
             return true;

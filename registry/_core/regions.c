@@ -95,7 +95,6 @@ rg_region *rg_new_region(rg_registry *registry, rg_span span)
     region->origin = (rg_origin){.cause = RG_FAILED};
     region->thread = mt_thread_identity();
     region->next_in_call = NULL;
-    region->cacheable = true;
     change_phase(region, RG_PENDING);
     return region;
 }
@@ -203,7 +202,7 @@ void rg_outdate(rg_region *region, const rg_span *lost, rg_chain *chain)
     if (lost)
         rg_add_loss(region, *lost);
     if (region->phase == RG_PENDING)
-        region->cacheable = false;
+        rg_end_at_last_release(region);
     else
         rg_retire(region, chain);
 }

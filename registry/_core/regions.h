@@ -11,7 +11,8 @@ rg_region *rg_new_region(rg_registry *registry, rg_span span); /* PENDING, with 
 /* Lets a pending region serve hits. With `once` it ends at its last release. A publication gives up
  * the miss's reference. */
 void rg_serve(rg_region *region, bool once);
-void rg_end_at_last_release(rg_region *region); /* for a region that the caller has a lease on */
+/* For a region that the caller has a lease on, or a pending one, which will then never serve. */
+void rg_end_at_last_release(rg_region *region);
 
 /* Stops new leases on a region. It ends now if it is idle, or else at its last release. */
 void rg_retire(rg_region *region, rg_chain *chain);

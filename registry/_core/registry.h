@@ -102,8 +102,6 @@ typedef struct rg_region {
     uint8_t phase;
     bool registered, queued, indexed;
     bool for_peers; /* a lease has asked for remote access, which `grants` may have anyway */
-    /* While pending: it will be cached, so other misses may wait for it. */
-    bool cacheable;
     _Atomic uint32_t observers; /* threads that are testing its guard without a reference */
     uint64_t keep_id;           /* the keep that covers it, or 0 */
     struct _object *buffers;    /* held from a release until the deregistration */
