@@ -25,11 +25,11 @@ rg_registry *rg_new(memtype_cache *cache)
     pthread_condattr_init(&attributes);
     pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
     pthread_cond_init(&registry->wakes.condition, &attributes);
-    rg_link *lists[] = {&registry->free,          &registry->stuck,      &registry->dead,
-                        &registry->claimed,       &registry->under_way,  &registry->keeps.all,
-                        &registry->swept.regions, &registry->swept.keeps};
-    for (size_t i = 0; i < sizeof lists / sizeof *lists; i++)
-        rg_list_init(lists[i]);
+    rg_list_init(&registry->keeps.all);
+    rg_list_init(&registry->swept.regions);
+    rg_list_init(&registry->swept.keeps);
+    for (int phase = 0; phase < RG_PHASES; phase++)
+        rg_list_init(&registry->lists[phase]);
     for (int queue = 0; queue < RG_QUEUES; queue++)
         rg_list_init(&registry->queues[queue].arrivals);
     for (int index = 0; index < RG_INDEXES; index++)
@@ -133,11 +133,9 @@ uint64_t rg_offer_kept_buffers(rg_keep *keep, struct _object *buffers)
     rg_lock(keep->registry);
     RG_EACH_KEPT(node, keep)
         takers += takes(MT_CONTAINER(node, rg_region, place), keep, buffers);
-    rg_link *lists[] = {&registry->dead, &registry->claimed, &registry->under_way,
-                        &registry->stuck};
-    for (size_t i = 0; i < sizeof lists / sizeof *lists; i++)
-        RG_EACH_LINK(link, lists[i])
-            takers += takes(MT_CONTAINER(link, rg_region, link), keep, buffers);
+    for (int phase = RG_DEAD; phase <= RG_STUCK; phase++) /* the phases that are in no set */
+        RG_EACH_LINK(link, &registry->lists[phase])
+            takers += takes(rg_region_at(link), keep, buffers);
     rg_unlock(keep->registry);
     return takers;
 }
@@ -160,7 +158,7 @@ bool rg_give_way(rg_registry *registry, uint64_t count, rg_call *call)
     rg_lock(registry);
     uint64_t ended = registry->stats.counts.deregistrations;
     /* Evict only from RG_PLAIN, since peers may hold keys to the regions in the other queues. */
-    if (rg_is_alone(&registry->dead))
+    if (!rg_any_in(registry, RG_DEAD))
         rg_evict(registry, count, RG_PLAIN, &call->incidental);
     rg_unlock(registry);
     finish_in(registry, RG_EVERYWHERE, &call->incidental, call);
@@ -182,7 +180,7 @@ void rg_await_dead(rg_registry *registry, uint64_t nanoseconds)
     for (uint64_t now = mt_now(), end = now + nanoseconds; now < end; now = mt_now()) {
         rg_lock(registry);
         uint64_t wakes = registry->wakes.count;
-        bool done = !rg_is_alone(&registry->dead) || mt_load(registry->closed);
+        bool done = rg_any_in(registry, RG_DEAD) || mt_load(registry->closed);
         rg_unlock(registry);
         if (done)
             return;

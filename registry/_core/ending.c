@@ -23,16 +23,19 @@ void rg_deregister_natively(rg_region *region, rg_call *call)
         rg_fail(call, code < 0 ? -code : code, RG_DROP_FAILED, region->nbytes, rg_start(region));
 }
 
+static bool is_in_registrar_for(rg_registry *registry, rg_phase phase)
+{
+    RG_EACH_LINK(link, &registry->lists[phase])
+        if (rg_region_at(link)->thread == mt_thread_identity() && rg_region_at(link)->in_registrar)
+            return true;
+    return false;
+}
+
 /* Lock held. Whether this thread is inside a call to the registrar. A finalizer or a signal handler
  * can release a lease in the middle of one, and the registrar need not be reentrant. */
 static bool is_inside_registrar(rg_registry *registry)
 {
-    RG_EACH_LINK(link, &registry->under_way) {
-        rg_region *region = MT_CONTAINER(link, rg_region, link);
-        if (region->thread == mt_thread_identity() && region->in_registrar)
-            return true;
-    }
-    return false;
+    return is_in_registrar_for(registry, RG_PENDING) || is_in_registrar_for(registry, RG_ENDING);
 }
 
 /* Lock held. Takes from the chain the regions that go to the registrar in one call, and returns
@@ -224,25 +227,24 @@ static bool overlaps(const rg_region *region, rg_span span)
     return rg_start(region) <= span.last && span.first <= rg_start(region) + (region->nbytes - 1);
 }
 
-/* Lock held. Whether a list has a registered region in the span that was claimed earlier than the
- * ticket `before`. */
-static bool has_ending(rg_link *list, rg_span span, uint64_t before)
+/* Lock held. Whether the span has a registered region in the phases from `phase` to ENDING. One
+ * that has been claimed counts only if its ticket is lower than `before`. */
+static bool has_ending(rg_registry *registry, int phase, rg_span span, uint64_t before)
 {
-    RG_EACH_LINK(link, list) {
-        rg_region *region = MT_CONTAINER(link, rg_region, link);
-        if (region->phase != RG_PENDING && region->registered && overlaps(region, span) &&
-            (region->phase == RG_DEAD || region->ticket < before))
-            return true;
-    }
+    for (; phase <= RG_ENDING; phase++)
+        RG_EACH_LINK(link, &registry->lists[phase]) {
+            rg_region *region = rg_region_at(link);
+            if (region->registered && overlaps(region, span) &&
+                (phase == RG_DEAD || region->ticket < before))
+                return true;
+        }
     return false;
 }
 
 bool rg_has_yet_to_end(rg_registry *registry, rg_span span)
 {
     rg_lock(registry);
-    bool any = has_ending(&registry->dead, span, UINT64_MAX) ||
-               has_ending(&registry->claimed, span, UINT64_MAX) ||
-               has_ending(&registry->under_way, span, UINT64_MAX);
+    bool any = has_ending(registry, RG_DEAD, span, UINT64_MAX);
     rg_unlock(registry);
     return any;
 }
@@ -252,9 +254,9 @@ bool rg_has_yet_to_end(rg_registry *registry, rg_span span)
 static bool must_wait(rg_registry *registry, rg_span span, uint64_t before)
 {
     if (mt_load(registry->closed) && !rg_this_thread.misses)
-        return !rg_is_alone(&registry->under_way) || !rg_is_alone(&registry->claimed);
-    return has_ending(&registry->under_way, span, before) ||
-           has_ending(&registry->claimed, span, before);
+        return rg_any_in(registry, RG_PENDING) || rg_any_in(registry, RG_CLAIMED) ||
+               rg_any_in(registry, RG_ENDING);
+    return has_ending(registry, RG_CLAIMED, span, before);
 }
 
 void rg_await_endings(rg_registry *registry, rg_span span, rg_call *call)

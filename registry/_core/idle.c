@@ -19,7 +19,7 @@ static rg_queue *queue_of(rg_region *region)
 
 static rg_region *arrival_at(const rg_queue *queue, rg_link *link)
 {
-    return link == &queue->arrivals ? NULL : MT_CONTAINER(link, rg_region, link);
+    return link == &queue->arrivals ? NULL : rg_region_at(link);
 }
 
 void rg_enqueue(rg_region *region)

@@ -335,7 +335,7 @@ static bool free_some_room(rg_registry *registry, uint64_t count, uint64_t ended
     rg_sync(registry);
     rg_lock(registry);
     uint64_t evicted =
-        rg_is_alone(&registry->dead) ? rg_evict(registry, count, RG_KEPT, &call->incidental) : 0;
+        rg_any_in(registry, RG_DEAD) ? 0 : rg_evict(registry, count, RG_KEPT, &call->incidental);
     rg_unlock(registry);
     rg_end_dead(registry, &call->incidental, call);
     if (!evicted) /* another thread may be about to free some room */
@@ -508,10 +508,9 @@ static bool should_wait(rg_registry *registry, const rg_request *request)
                 (mt_load(other->state) & (RG_FINAL | RG_REFERENCES)) == RG_FINAL)
                 return true;
         }
-    RG_EACH_LINK(link, &registry->under_way) {
-        rg_region *other = MT_CONTAINER(link, rg_region, link);
-        if (other->phase == RG_PENDING && will_serve(other) && !request->publish &&
-            !request->unsure &&
+    RG_EACH_LINK(link, &registry->lists[RG_PENDING]) {
+        rg_region *other = rg_region_at(link);
+        if (will_serve(other) && !request->publish && !request->unsure &&
             rg_fits(registry, other, request->first, request->last, request->needs))
             return true;
     }

@@ -49,23 +49,17 @@ static void change_phase(rg_region *region, rg_phase phase)
     region->phase = (uint8_t)phase;
     if (is_in_a_set(region))
         mt_intervals_add(set_of(region), &region->place);
+    rg_link *list = &registry->lists[phase];
     rg_list_remove(&region->link);
-    if (phase == RG_PENDING || phase == RG_ENDING)
-        rg_list_move(&registry->under_way, &region->link);
-    else if (phase == RG_DEAD)
-        rg_list_move(&registry->dead, &region->link);
-    else if (phase == RG_STUCK)
-        rg_list_move(&registry->stuck, &region->link);
-    else if (phase == RG_CLAIMED)
-        rg_list_move(&registry->claimed, &region->link);
-    else if (phase == RG_FREE) /* put it first, since it is still in the processor's cache */
-        rg_list_move(registry->free.next, &region->link);
+    /* A slot that has just been freed is reused first, since it is in the processor's cache. */
+    if (phase != RG_SERVING)
+        rg_list_move(phase == RG_FREE ? list->next : list, &region->link);
 }
 
 static rg_region *free_slot(rg_registry *registry)
 {
-    if (!rg_is_alone(&registry->free))
-        return MT_CONTAINER(registry->free.next, rg_region, link);
+    if (rg_any_in(registry, RG_FREE))
+        return rg_region_at(registry->lists[RG_FREE].next);
     if (!mt_slab_reserve(&registry->regions, sizeof(rg_region), 1))
         return NULL;
     uint32_t slot = mt_slab_take(&registry->regions);
@@ -230,8 +224,8 @@ void rg_unpublish(rg_region *region, rg_chain *chain)
 
 void rg_claim_dead(rg_registry *registry, rg_chain *chain)
 {
-    while (!rg_is_alone(&registry->dead))
-        claim(MT_CONTAINER(registry->dead.next, rg_region, link), chain);
+    while (rg_any_in(registry, RG_DEAD))
+        claim(rg_region_at(registry->lists[RG_DEAD].next), chain);
     mt_store(registry->has_dead, false);
 }
 

@@ -61,7 +61,8 @@ typedef enum {
     RG_CLAIMED, /* it waits for its turn in the call that has claimed it */
     RG_ENDING,
     RG_ENDED, /* deregistered, but something still refers to its slot */
-    RG_STUCK  /* the registrar has failed to close its key, so it keeps its slot and its buffers */
+    RG_STUCK, /* the registrar has failed to close its key, so it keeps its slot and its buffers */
+    RG_PHASES
 } rg_phase;
 
 /* A pending, serving or retired region is in one of these sets. */
@@ -207,8 +208,7 @@ typedef struct memtype_registry {
     } wakes;
     mt_intervals sets[RG_SETS];
     rg_queue queues[RG_QUEUES];
-    rg_link free, stuck, dead, claimed,
-        under_way; /* the last has the pending and the ending regions */
+    rg_link lists[RG_PHASES]; /* the regions in each phase but SERVING */
     /* How many regions have begun to serve, and how many have been claimed. */
     uint64_t openings, claims;
     uint64_t published_memory;
@@ -250,6 +250,14 @@ mt_inline rg_region *rg_slot(rg_registry *registry, uint32_t slot)
 {
     return (rg_region *)mt_slab_chunk(&registry->regions, slot) + slot % MT_CHUNK_ITEMS;
 }
+
+/* Lock held. */
+mt_inline bool rg_any_in(const rg_registry *registry, rg_phase phase)
+{
+    return !rg_is_alone(&registry->lists[phase]);
+}
+
+mt_inline rg_region *rg_region_at(rg_link *link) { return MT_CONTAINER(link, rg_region, link); }
 
 mt_inline uint64_t rg_start(const rg_region *region) { return region->first - region->lead; }
 
