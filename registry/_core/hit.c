@@ -85,7 +85,7 @@ static void count_hit(rg_registry *registry, rg_region *region, bool may_take_gi
         lane->ticks = now;
     else /* a racing thread may overwrite it, which only blurs the order of eviction */
         mt_store(registry->clock, now);
-    if (mt_unlikely(now % RG_SWEEP_EVERY == 0 && mt_load(registry->must_sweep)))
+    if (mt_unlikely(now % RG_SWEEP_EVERY == 0 && mt_load(registry->swept.region_count)))
         rg_sweep_at_hit(registry, now / RG_SWEEP_EVERY, may_take_gil);
 }
 

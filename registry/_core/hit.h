@@ -52,7 +52,7 @@ mt_inline rg_region *rg_plain_hit(rg_registry *registry, uint64_t first, uint64_
     if (mt_unlikely(!lane || !rg_is_up_to_date(registry) || mt_load(registry->has_dead)))
         return NULL;
     uint64_t now = rg_next_tick(registry, lane);
-    if (mt_unlikely(now % RG_SWEEP_EVERY == 0 && mt_load(registry->must_sweep)))
+    if (mt_unlikely(now % RG_SWEEP_EVERY == 0 && mt_load(registry->swept.region_count)))
         return NULL;
     rg_region *region = mt_load(*rg_shortcut(registry, first));
     if (mt_unlikely(!region))

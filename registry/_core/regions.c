@@ -33,7 +33,7 @@ static void stop_serving(rg_region *region)
         registry->published_memory -= rg_memory_of(region);
     if (!rg_is_alone(&region->sweep)) {
         rg_list_remove(&region->sweep);
-        mt_store(registry->must_sweep, --registry->swept.region_count != 0);
+        registry->swept.region_count--;
     }
 }
 
@@ -107,7 +107,7 @@ void rg_serve(rg_region *region, bool once)
         mt_store(registry->swept.has_had_files, true);
     if (region->traits & MT_ENDS_SILENTLY) {
         rg_list_move(&registry->swept.regions, &region->sweep);
-        mt_store(registry->must_sweep, ++registry->swept.region_count != 0);
+        registry->swept.region_count++;
     }
     if (region->published) {
         registry->published_memory += rg_memory_of(region);

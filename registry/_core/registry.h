@@ -185,9 +185,8 @@ typedef struct memtype_registry {
     const _Atomic uint64_t *event_count; /* the process's count of events that can end a guard */
     /* The value of `event_count` when every event had last been applied. */
     _Atomic uint64_t seen_count;
-    _Atomic uint64_t clock;  /* moves at each miss: see rg_next_tick */
-    _Atomic bool has_dead;   /* the next acquire must end dead regions */
-    _Atomic bool must_sweep; /* some regions can lose their memory without an event */
+    _Atomic uint64_t clock; /* moves at each miss: see rg_next_tick */
+    _Atomic bool has_dead;  /* the next acquire must end dead regions */
     _Atomic bool closed;
     _Atomic uint64_t shortcut_mask, shortcut_multiplier; /* see rg_shortcut */
 
@@ -212,7 +211,7 @@ typedef struct memtype_registry {
     /* How many regions have begun to serve, and how many have been claimed. */
     uint64_t openings, claims;
     uint64_t published_memory;
-    struct {
+    struct { /* what can lose its memory without an event */
         rg_link regions, keeps;
         _Atomic uint64_t region_count, keep_count;
         _Atomic bool has_had_files;

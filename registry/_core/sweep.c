@@ -65,7 +65,7 @@ void rg_sweep(rg_registry *registry, uint64_t most, mt_purpose purpose)
 
 void rg_sweep_span(rg_registry *registry, rg_span span)
 {
-    if (!mt_load(registry->must_sweep) && !mt_load(registry->swept.has_had_files))
+    if (!mt_load(registry->swept.region_count) && !mt_load(registry->swept.has_had_files))
         return;
     rg_region *found[MOST_IN_A_SPAN];
     unsigned count = 0, seen = 0;
