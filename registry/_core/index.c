@@ -57,7 +57,7 @@ void rg_index_add(rg_region *region, uint64_t address)
     if (mt_table_reserve(table)) { /* if not, hits go on finding the region under the lock */
         rg_span piece = piece_at(table, region, address);
         mt_table_remove(table, piece.first, piece.last);
-        mt_table_insert(table, piece.first, piece.last, (uint64_t)region->slot << 32, 0);
+        mt_table_insert(table, piece.first, piece.last, (uintptr_t)region << RG_INDEX_SHIFT, 0);
         region->indexed = true;
     }
     tune_shortcuts(registry);
@@ -75,7 +75,7 @@ void rg_index_remove(rg_region *region)
     unsigned visited = 0;
     mt_table_lock(&index->table);
     MT_EACH(entry, &index->table, region->first, region->last) {
-        if (entry.value >> 32 == region->slot)
+        if (entry.value >> RG_INDEX_SHIFT == (uintptr_t)region)
             mt_table_erase(&index->table, &entry);
         if (++visited == MOST_VISITED)
             break;

@@ -28,12 +28,16 @@ mt_inline void rg_note_shortcut(rg_region *region, uint64_t address, unsigned ne
         mt_store(*slot, region);
 }
 
+/* An entry's value is its region's address, shifted past the table's own bits. The kernel maps
+ * nothing above 2**48 unless it is asked to. */
+#define RG_INDEX_SHIFT 16
+
 /* The region that the index has for this address, or NULL. */
 mt_inline rg_region *rg_look_up(rg_registry *registry, uint64_t address, unsigned needs)
 {
     mt_entry entry;
     bool found = mt_table_find(&rg_index_for(registry, needs)->table, address, &entry);
-    return found ? rg_slot(registry, (uint32_t)(entry.value >> 32)) : NULL;
+    return found ? (rg_region *)(entry.value >> RG_INDEX_SHIFT) : NULL;
 }
 
 /* The lock is held for the rest. */

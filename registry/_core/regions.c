@@ -62,9 +62,7 @@ static rg_region *free_slot(rg_registry *registry)
         return rg_region_at(registry->lists[RG_FREE].next);
     if (!mt_slab_reserve(&registry->regions, sizeof(rg_region), 1))
         return NULL;
-    uint32_t slot = mt_slab_take(&registry->regions);
-    rg_region *region = rg_slot(registry, slot);
-    region->slot = slot;
+    rg_region *region = rg_slot(registry, mt_slab_take(&registry->regions));
     region->registry = registry;
     rg_list_init(&region->link);
     rg_list_init(&region->sweep);

@@ -78,7 +78,7 @@ typedef struct {
 #define RG_EVERYWHERE ((rg_span){0, UINT64_MAX})
 
 typedef struct rg_region {
-    /* What a hit needs, in one cache line. All fields down to `slot` are written before the
+    /* What a hit needs, in one cache line. All fields down to `registry` are written before the
      * region serves. Those that a hit reads before it has a reference are written with RG_SET. */
     _Alignas(64) _Atomic uint64_t state;
     _Atomic uint64_t used; /* the time of its last hit */
@@ -97,7 +97,6 @@ typedef struct rg_region {
     memtype_keys keys;
     _Atomic bool has_keys; /* those of a registrar in Python are read when first asked for */
     struct memtype_registry *registry;
-    uint32_t slot;
 
     /* Under the lock. */
     uint8_t phase;

@@ -156,12 +156,12 @@ static PyObject *batch_run_starts(Batch *self, PyObject *Py_UNUSED(unused))
 static bool is_group_valid(Batch *self, Group *group, rg_region *whole[REMEMBERED])
 {
     rg_region *region = group->region;
-    if (!group->held || whole[region->slot % REMEMBERED] == region)
+    if (!group->held || whole[region->id % REMEMBERED] == region)
         return true;
     if (self->role == RG_OBSERVES && !RG_GET(region->published))
         return false;
     if (rg_valid(region, region->first, region->last - region->first + 1)) {
-        whole[region->slot % REMEMBERED] = region;
+        whole[region->id % REMEMBERED] = region;
         return true;
     }
     for (size_t i = start_of(self, group); group->held && i < group->end; i++)
