@@ -78,7 +78,7 @@ typedef struct {
 #define RG_EVERYWHERE ((rg_span){0, UINT64_MAX})
 
 typedef struct rg_region {
-    /* What a hit needs, in one cache line. All fields down to `registry` are written before the
+    /* What a hit needs, in one cache line. All fields down to `has_keys` are written before the
      * region serves. Those that a hit reads before it has a reference are written with RG_SET. */
     _Alignas(64) _Atomic uint64_t state;
     _Atomic uint64_t used; /* the time of its last hit */
@@ -95,8 +95,8 @@ typedef struct rg_region {
     memtype_guard *guard;
     struct _object *announced; /* the registry.Region that the callbacks receive */
     memtype_keys keys;
-    _Atomic bool has_keys; /* those of a registrar in Python are read when first asked for */
     struct memtype_registry *registry;
+    _Atomic bool has_keys; /* those of a registrar in Python are read when first asked for */
 
     /* Under the lock. */
     uint8_t phase;
@@ -106,12 +106,13 @@ typedef struct rg_region {
     uint64_t keep_id;           /* the keep that covers it, or 0 */
     struct _object *buffers;    /* held from a release until the deregistration */
     mt_intervals losses;
-    mt_interval place; /* in its set */
+    rg_link link; /* in the list for its phase, or among its queue's arrivals */
+    /* In its set. A search reads this in many regions, so it must not straddle two cache lines. */
+    _Alignas(64) mt_interval place;
     union {
         mt_interval age; /* in a queue: `used`, as it was when it was queued */
         uint64_t ticket; /* once claimed: its place in the order of all claims */
     };
-    rg_link link; /* in the list for its phase, or among its queue's arrivals */
     rg_link sweep;
 
     /* The thread that has claimed it or is registering it. It alone uses the next two fields. */
