@@ -9,6 +9,7 @@
  *   as "credit". What it does not spend stays with its region, and pays for a later merge. */
 #include "plan.h"
 
+#include "index.h"
 #include "regions.h"
 
 static uint64_t lower(uint64_t a, uint64_t b) { return a < b ? a : b; }
@@ -299,6 +300,7 @@ bool rg_absorb(rg_region *region, rg_chain *chain)
         rg_region *other = MT_CONTAINER(node, rg_region, place);
         if (other != region && other->last <= region->last && other->keep_id == region->keep_id &&
             !(other->grants & ~region->grants)) {
+            rg_note_shortcut(region, other->first, other->grants & RG_MOST);
             rg_retire(other, chain);
             absorbed++;
         } else {
