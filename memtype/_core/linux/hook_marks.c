@@ -189,6 +189,8 @@ void mt_marks_before_setting(void (*function)(void)) { before_setting = function
 static void set_for_guard(leaf *bottom, mt_mark mark, mt_range grains)
 {
     uint64_t missing[LEAF_WORDS], any = 0, first = grains.start;
+    if (find(mark, grains, false) == grains.end)
+        return;
     pthread_mutex_lock(&setting);
     for (uint64_t at = first, i = 0; at < grains.end; at = next_multiple(at, 64), i++)
         any |= missing[i] = bits_from(at, grains.end) & ~atomic_load(word_of(bottom, at, mark));
