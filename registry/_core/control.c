@@ -155,8 +155,8 @@ void rg_release_keep(rg_keep *keep, rg_call *call)
 bool rg_give_way(rg_registry *registry, uint64_t count, rg_call *call)
 {
     rg_sync(registry);
+    uint64_t ended = rg_deregistrations(registry);
     rg_lock(registry);
-    uint64_t ended = registry->stats.counts.deregistrations;
     /* Evict only from RG_PLAIN, since peers may hold keys to the regions in the other queues. */
     if (!rg_any_in(registry, RG_DEAD))
         rg_evict(registry, count, RG_PLAIN, &call->incidental);

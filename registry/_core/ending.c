@@ -202,14 +202,6 @@ void rg_end_dead(rg_registry *registry, rg_chain *chain, rg_call *call)
     rg_finish(registry, call);
 }
 
-uint64_t rg_deregistrations(rg_registry *registry)
-{
-    rg_lock(registry);
-    uint64_t count = registry->stats.counts.deregistrations;
-    rg_unlock(registry);
-    return count;
-}
-
 /* Waiting for other threads */
 
 void rg_await_if_taken(const rg_region *region, rg_call *call)

@@ -27,6 +27,10 @@ void rg_await_if_taken(const rg_region *region, rg_call *call);
 bool rg_has_yet_to_end(rg_registry *registry, rg_span span);
 
 void rg_start_thread_if_wanted(rg_registry *registry);
-uint64_t rg_deregistrations(rg_registry *registry);
+
+mt_inline uint64_t rg_deregistrations(rg_registry *registry)
+{
+    return RG_GET(registry->stats.counts.deregistrations);
+}
 
 #endif

@@ -40,7 +40,7 @@ void rg_count_registration(rg_region *region)
 void rg_count_deregistration(rg_region *region, uint64_t in_registrar, uint64_t in_all)
 {
     rg_stats *stats = &region->registry->stats;
-    stats->counts.deregistrations++;
+    RG_SET(stats->counts.deregistrations, stats->counts.deregistrations + 1); /* read unlocked */
     stats->counts.regions--;
     stats->counts.bytes -= region->nbytes;
     stats->counts.registrar_nanoseconds += in_registrar;
