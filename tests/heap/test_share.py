@@ -172,6 +172,7 @@ def test_a_thousand_rounds_leave_both_sides_as_they_were(heap, rig, peer, settle
             send(peer.sock, heap.alloc(MiB))
             assert peer.sock.recv(1) == b"."
         peer.result()
+        peer("Heap().close()")  # frees the addresses that it has kept for the next receive
         stats = heap.stats()
         return rig.resources(), peer("rig.resources()"), stats.mapped_bytes, stats.pending_bytes
 

@@ -83,7 +83,7 @@ class Gpu(Backend):
                 self._call(self.memory.synchronize)
 
     def _later(self, undo: Undo, function: Callable[..., Any], *args: object) -> None:
-        undo.append(functools.partial(self._call, function, *args))
+        undo.append(lambda: self._call(function, *args))
 
     def reserve(self, nbytes: int, undo: Undo, preferred: int = 0) -> int:
         align = max(BASE_ALIGN, self.granularity)

@@ -46,13 +46,14 @@ class Host(Backend):
     ) -> int:
         starts: list[int] = []
         size, flags = nbytes + align - mmap.PAGESIZE, _ANONYMOUS if fd < 0 else mmap.MAP_SHARED
-        undo.append(Repeatable(self._call, _unmap_once, starts, size))
+        undo.append(Repeatable(lambda: self._call(_unmap_once, starts, size)))
         start: int = self._call(_map, preferred, size, protection, flags, fd, starts)
         return start + -start % align
 
     def create(self, nbytes: int, undo: Undo) -> int:
         fds: list[int] = []
-        undo.append(Repeatable(self._call, list, _fd.closing(fds)))
+        closed = _fd.closing(fds)
+        undo.append(Repeatable(lambda: self._call(list, closed)))
         fd: int = self._call(_fd.memfd, "memtype-heap", fds)
         self._call(os.ftruncate, fd, nbytes)
         seals = _fd.F_SEAL_SHRINK | _fd.F_SEAL_GROW | _fd.F_SEAL_SEAL
@@ -65,7 +66,7 @@ class Host(Backend):
 
     def map(self, address: int, nbytes: int, handle: int, undo: Undo) -> None:
         # To undo, map over the chunk. Unmapping would leave a hole for someone else to take.
-        undo.append(Repeatable(self._call, _map, address, nbytes, 0, _ANONYMOUS | _FIXED))
+        undo.append(Repeatable(lambda: self._call(_map, address, nbytes, 0, _ANONYMOUS | _FIXED)))
         self._call(_map, address, nbytes, _READ_WRITE, mmap.MAP_SHARED | _FIXED, handle)
         pages.advise(address, nbytes)
 
