@@ -136,7 +136,7 @@ class Buffer(Handle):
         return ref
 
     def _ref_for_cpu(self, lasting: bool = False) -> Ref:
-        """With `lasting`, the consumer holds only this object, so this object holds the block."""
+        """`lasting` is for a consumer that keeps only this object: free() must not end its use."""
         info = self._block.info
         if self._block.usable and not (
             info.type is not MemType.DEVICE

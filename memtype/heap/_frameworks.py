@@ -63,7 +63,7 @@ def _unlock_around_allocations(torch: Any) -> None:
     settings = torch.cuda.memory._snapshot()["allocator_settings"]
     if settings.get("release_lock_on_cudamalloc"):
         return
-    # A new string resets some options that it does not name, so the last one is repeated.
+    # Setting one option resets some others, so the program's own settings are given again.
     last = next(value for key, value in settings.items() if key.endswith("_ALLOC_CONF"))
     options = [last.strip(" ,"), "release_lock_on_cudamalloc:True"]
     apply = getattr(torch._C, "_accelerator_setAllocatorSettings", None)  # its newer name
@@ -82,6 +82,6 @@ def _take(arena: Arena, nbytes: int, device: int, stream: object) -> Ref:
             f"This heap is on device {arena.backend.device}, and memory was asked for on device "
             f"{device}. Open a heap for each device."
         )
-    buffer = arena.take(nbytes, _ALIGN) or arena.grow(nbytes, _ALIGN)
+    buffer = arena.take(nbytes, _ALIGN) or arena.grow_or_reclaim(nbytes, _ALIGN)
     buffer.bind(stream)
     return ref_to(buffer)

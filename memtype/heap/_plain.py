@@ -1,4 +1,4 @@
-"""Buffers that are each one allocation of the driver's, and freeing by address."""
+"""Buffers that belong to no heap, and freeing by address."""
 
 import ctypes
 from collections.abc import Callable
@@ -42,13 +42,12 @@ def alloc(
     if type is MemType.UNKNOWN:
         raise ValueError("UNKNOWN cannot be allocated. Ask for HOST, PINNED, DEVICE or MANAGED.")
     name = _default_backend(type, context) if backend is None else backend
-    request = nbytes, type, name, device, context, cache
     sweep()
     try:
-        return _allocate(*request)
+        return _allocate(nbytes, type, name, device, context, cache)
     except MemoryError:
         sweep(thorough=True)
-    return _allocate(*request)
+    return _allocate(nbytes, type, name, device, context, cache)
 
 
 def _default_backend(type: MemType, context: object) -> str:
@@ -96,32 +95,35 @@ def adopt(
     """A Buffer over the one mapping that `make` sets up."""
     undo = Undo(source.active) if source else Undo()
     ref = standalone.start(undo)
-    ref.block.device = source.device if source else None
     try:
         with undo.context():
             info = make(undo)
-        return hand_out(ref, record(cache, info, undo, imported=imported), info.base, nbytes)
+        info = record(cache, info, undo, imported=imported)
+        return _hand_out(ref, info, source.device if source else None, info.base, nbytes)
     except BaseException:
         del ref
         standalone.poll()
         raise
 
 
-def hand_out(ref: Ref, info: MemInfo, address: int, nbytes: int) -> Buffer:
+def window(refs: list[Ref], info: MemInfo, device: int | None, address: int, nbytes: int) -> Buffer:
+    """A Buffer, for kernels on `device`, inside memory that `refs` keep mapped."""
+    return _hand_out(standalone.start(Undo(keep=tuple(refs))), info, device, address, nbytes)
+
+
+def _hand_out(ref: Ref, info: MemInfo, device: int | None, address: int, nbytes: int) -> Buffer:
     """Fills in a standalone block, and makes its Buffer."""
     block = ref.block
-    block.info, block.address, block.nbytes, block.size = info, address, nbytes, nbytes or 1
+    block.info, block.device = info, device
+    block.address, block.nbytes, block.size = address, nbytes, nbytes or 1
     buffer = Buffer(block)
     standalone.live[address] = block
     collector.watch(max(nbytes, info.size))
     return buffer
 
 
-def free(buffer: Any, *, cache: Cache | None = None) -> None:
-    """Frees a Buffer, or the one that starts at an address, wherever it came from.
-
-    `cache` is ignored: the cache that recorded the buffer forgets it.
-    """
+def free(buffer: Any) -> None:
+    """Frees a Buffer, or the one that starts at an address, wherever it came from."""
     if isinstance(buffer, Buffer):
         return buffer.free()
     address = _address_of(buffer)

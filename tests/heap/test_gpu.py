@@ -12,11 +12,12 @@ from memtype.heap._lifetime import holds
 from tests.heap.peer import Peer
 from tests.heap.rigs import MiB
 from tests.heap.test_pools import within_a_second
-from tests.helpers import python_process, run_python
+from tests.helpers import FULL, python_process, run_python
 
 pytestmark = pytest.mark.gpu
 
 SLOW = 300_000_000  # clock cycles
+ROUNDS = 1000 if FULL else 100
 
 
 @pytest.fixture
@@ -214,7 +215,7 @@ with torch.cuda.use_mem_pool(pool):
     assert run_python(code, env=environment).split() == ["True", "3000"]
 
 
-def test_a_hundred_heaps_closed_with_kernels_in_flight(torch, cuda):
+def test_many_heaps_closed_with_kernels_in_flight(torch, cuda):
     stream = torch.cuda.Stream()
 
     def cycle():
@@ -228,7 +229,7 @@ def test_a_hundred_heaps_closed_with_kernels_in_flight(torch, cuda):
 
     cycle()
     before = free_memory(cuda)
-    for _ in range(100):
+    for _ in range(ROUNDS // 10):
         cycle()
     assert free_memory(cuda) == before
 
@@ -248,7 +249,7 @@ def test_tensors_are_changed_on_the_other_side(torch, cupy, heap):
 
 
 @pytest.mark.parametrize("source", ["heap", "plain"])
-def test_a_thousand_rounds_return_gpu_memory_while_the_importer_lives(cuda, heap, source):
+def test_many_rounds_return_gpu_memory_while_the_importer_lives(cuda, heap, source):
     def rounds(count):
         peer.start(f"for _ in range({count}): receive(sock).free(); sock.send(b'.')")
         for _ in range(count):
@@ -257,10 +258,11 @@ def test_a_thousand_rounds_return_gpu_memory_while_the_importer_lives(cuda, heap
             assert peer.sock.recv(1) == b"."
             heap.trim()
         peer.result()
+        peer("Heap().close()")  # frees the addresses that it has kept for the next receive
         return free_memory(cuda), cuda.resources(), peer("rig.resources()")
 
     with Peer("cuda") as peer:
-        assert rounds(2) == rounds(1000)
+        assert rounds(2) == rounds(ROUNDS)
 
 
 @pytest.mark.parametrize("stream", ["default", "side"])
@@ -282,7 +284,7 @@ def test_a_receiver_never_reads_bytes_from_before_the_send(torch, cuda, stream):
                 count += int.from_bytes(seen, "little") != value
             return count
 
-        assert old_bytes(range(1, 1001), SLOW // 100) == 0
+        assert old_bytes(range(1, ROUNDS + 1), SLOW // 100) == 0
         assert old_bytes(range(3), SLOW, wait=False) > 0
     torch.cuda.synchronize()
 

@@ -28,10 +28,10 @@ typedef enum {
  * to one NUMA node's CPUs if they can. Returns as mt_populate does. */
 int mt_fault_in(uint64_t first, uint64_t last, mt_fault_mode mode, int node);
 
-/* The same for anyone's memory. It returns at once if the range is small or mostly there.
- * Only anonymous memory is faulted for writing, so no page of a file is copied or made dirty.
- * Returns 0 or an errno value. With ENOMEM the pages do not fit, and with any other the range can
- * still be pinned or refused as if this had not been called. */
+/* mt_fault_in for memory that the program allocated. It returns at once if the range is small or
+ * mostly resident. Only anonymous memory is faulted for writing, so no page of a file is copied or
+ * made dirty. Returns 0 or an errno value. ENOMEM means that the pages do not fit; the caller can
+ * ignore any other error, and leave the faults to the driver. */
 int mt_prefault(uint64_t first, uint64_t last, int node);
 
 #endif

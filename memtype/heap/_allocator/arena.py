@@ -26,8 +26,8 @@ class Arena(Reservation):
     def __init__(
         self, backend: Backend, cache: Cache, chunk_size: int, reserve: int, preferred: int = 0
     ) -> None:
-        self._info = MemInfo(MemType.UNKNOWN)  # that of the latest chunk; all chunks have the same
-        self._sizes = [0] * 65
+        self._info = MemInfo(MemType.UNKNOWN)  # of the latest chunk; chunks differ only in bounds
+        self._sizes = [0] * 65  # allocations, by the base-2 logarithm of their size
         super().__init__(backend, cache, chunk_size, reserve, preferred)
 
     def check(self) -> None:
@@ -37,7 +37,7 @@ class Arena(Reservation):
             raise HeapError(_REENTERED)
 
     def take(self, nbytes: int, align: int) -> Buffer | None:
-        """A block from the chunks that are mapped already."""
+        """A block from the chunks that are mapped already, or None if they have no room."""
         if self._lock._is_owned():
             raise HeapError(_REENTERED)
         size = (nbytes + QUANTUM - 1) & -QUANTUM or QUANTUM
@@ -63,7 +63,7 @@ class Arena(Reservation):
                 self._collect()
             if not self.waiting and (buffer := self._take(nbytes, size, align)):
                 return buffer
-        standalone.poll()  # a loan or a peer's view may hold a block of ours
+        standalone.poll()  # a sent array, or a view of another rank's copy, may hold our blocks
         self.poll()
         if buffer := self._collect_and_take(nbytes, size, align):
             return buffer
@@ -80,7 +80,7 @@ class Arena(Reservation):
         self.poll_before_growth(nbytes)
 
     def grow_or_reclaim(self, nbytes: int, align: int, *, exclusive: bool = False) -> Buffer:
-        """Like `grow`. If addresses, memory or fds run out, it reclaims blocks and retries."""
+        """Like `grow`, but if addresses, memory or fds run out, reclaims blocks and retries."""
         if exclusive:
             self.check()
             self._poll_before_growth(nbytes)
@@ -189,7 +189,7 @@ class Arena(Reservation):
                 self._collect()
 
     def _collect(self) -> None:
-        """The lock is held.
+        """Lock held. Deals with the dead blocks.
 
         A block leaves `dead` only once it has been dealt with, so this is safe to repeat after an
         interrupt.
@@ -213,7 +213,7 @@ class Arena(Reservation):
         self._torn = False
 
     def _give_back(self, block: Block) -> None:
-        """The caller holds the lock, and has set `_torn`."""
+        """Lock held, and `_torn` set."""
         address, size = block.address, block.size
         if block.undo:  # a peer may still map an exclusive chunk, so it is never reused
             self._retire(block.undo)
@@ -274,12 +274,11 @@ class Arena(Reservation):
         if self not in reservations:
             return
         with self._lock:
-            # Do not wait for importers: they keep the chunks that they map, and no block will be
-            # reused.
+            # No block will be reused, and importers keep their chunks alive, so do not wait.
             self.refusal, self.waits_for_importers = _CLOSED, False
             for block in list(self.live.values()):
                 block.give_up()
-        self.settle()  # places the markers that the next line waits for
+        self.settle()  # puts a marker in each bound queue
         self.backend.synchronize()
         try:
             self.settle()
@@ -290,16 +289,11 @@ class Arena(Reservation):
             # still unmapping a chunk.
             self.eager = True
 
-    def close_if_unused(self) -> None:
-        self.poll(everything=True)
-        if not self.stats().used_bytes:
-            self.close()
-
     def _pending(self) -> set[Block]:
         return {*list(self.waiting), *self.dead}
 
     def stats(self) -> HeapStats:
-        """Takes no lock and calls no driver, so a signal handler may ask."""
+        """Takes no lock and calls no driver, so a signal handler may call it."""
         pending = [block.size for block in self._pending() if self.live.get(block.address) is block]
         taken, chunks, mapped = self._taken, self._ready, self._mapped
         if self._torn:
@@ -325,30 +319,27 @@ def arena_at(address: int) -> Arena | None:
     return next((arena for arena in list(reservations) if arena.base <= address < arena.end), None)
 
 
-def sweep(*, thorough: bool = False) -> None:
+def sweep(*, thorough: bool = False, background: bool = False) -> None:
     """Takes back standalone blocks and those of closed heaps.
 
-    `thorough` checks every one that waits, and closes dropped heaps, which waits for their device.
-    It also waits for whatever the collector has begun to give back.
+    `thorough` checks every waiting block, closes dropped heaps, and waits for whatever the
+    collector has begun to give back. In the `background` a dropped GPU heap stays open: closing it
+    waits for its device, which would break a stream capture.
     """
     standalone.poll(everything=thorough)
     for arena in list(reservations):
         if arena.eager:
             arena.poll(everything=thorough)
-        elif thorough and arena.abandoned:
-            arena.close_if_unused()
+        elif thorough and arena.abandoned and not (background and arena.device is not None):
+            arena.poll(everything=True)
+            if not arena.stats().used_bytes:
+                arena.close()
     if thorough:
         collector.wait()
 
 
 def _collect_in_background() -> bool:
-    """A dropped GPU heap is left alone: waiting for its device would break a stream capture."""
-    standalone.poll(everything=True)
-    for arena in list(reservations):
-        if arena.eager:
-            arena.poll(everything=True)
-        elif arena.abandoned and arena.device is None:
-            arena.close_if_unused()
+    sweep(thorough=True, background=True)
     heaps = (arena.eager or arena._mapped >= ENOUGH for arena in list(reservations))
     return bool(standalone.live or standalone.waiting or standalone.dead) or any(heaps)
 

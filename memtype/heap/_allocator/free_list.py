@@ -15,7 +15,7 @@ from memtype.heap._allocator.ranges import Range
 QUANTUM = 256  # every extent starts and ends at a multiple of this
 
 _TRIES = 16  # close fits to try for an alignment
-_SPARE = 8  # empty bins to keep: splitting and joining come back to the same few sizes
+_SPARE = 8  # empty bins to keep, since the same few sizes are soon needed again
 
 
 class FreeList:
@@ -63,7 +63,7 @@ class FreeList:
         self._add(start, end)
 
     def cut(self, start: int, end: int, holes: list[Range]) -> None:
-        """Removes what is free in [start, end). With `holes`, looks only beside those."""
+        """Removes what is free in [start, end). `holes`, if any, are all the gaps in that range."""
         for low, high in sorted(set(self.beside(holes))) if holes else self.all():
             if low < end and start < high:
                 self._remove(low, high)
@@ -105,7 +105,10 @@ class FreeList:
                 self._sizes.remove(oldest)
 
     def _aligned(self, size: int, align: int) -> int:
-        """Tries a few close fits, then an extent so large that its alignment cannot matter."""
+        """The start of an extent with room for an aligned block, or 0.
+
+        It tries a few of the smallest, and then one that has room wherever it starts.
+        """
         for least in (size, size + align - QUANTUM):
             fits = (
                 start for fit in self._sizes.irange(least) for start in reversed(self._bins[fit])

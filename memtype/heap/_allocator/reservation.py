@@ -1,9 +1,13 @@
 """A heap's reservation and the chunks in it.
 
-`live` and `chunks` are authoritative, and each change to them is one atomic step. The free lists
-and the totals are derived from them. `_torn` is set while they may disagree, so whoever takes the
-lock after an exception (KeyboardInterrupt can come anywhere) derives them again. The lock covers
-only this bookkeeping: a range is claimed under it, and mapped or unmapped outside it.
+The reservation is a range of addresses. A chunk is memory that is mapped into it, a hole is a part
+with no chunk, and a block is the part of the chunks that one buffer takes.
+
+`live` and `chunks` are the truth, and each change to them is atomic. The free lists and the totals
+are derived from them. A KeyboardInterrupt can come at any point of an update, so `_torn` is set
+during one: whoever next takes the lock and finds it set derives everything again.
+
+The lock covers only this bookkeeping. Chunks are mapped and unmapped outside it.
 """
 
 import bisect
@@ -57,7 +61,7 @@ class Reservation(Reclaimer):
         self.id = os.urandom(16)
         self.chunks: dict[int, Chunk] = {}  # by start
         self.refusal = ""  # if not empty, why the heap can no longer be used
-        # Opened now, so that a send need not open a file.
+        # Held open, so that each send need not create a LoanFile and close it again.
         self._loans: LoanFile | None = LoanFile.with_room()
         self._lock: Any = RLock()
         self._free = FreeList()  # the ranges that are mapped, and in no block
@@ -77,7 +81,7 @@ class Reservation(Reclaimer):
         self.end = self.base + self.reserve
         self.span = self.base, self.end
         self._holes = FreeList([self.span])  # the ranges that are in no chunk
-        self._reservation = [reservation]
+        self._reservation = [reservation]  # in a list, so that only one thread can pop it
         reservations[self] = None
 
     def ready_chunks(self) -> list[Chunk]:
@@ -119,7 +123,7 @@ class Reservation(Reclaimer):
     def _claim(self, size: int, align: int, exclusive: bool, new: list[Chunk]) -> int:
         """Returns a block's address, or 0, and appends the chunks that must be mapped to `new`.
 
-        The caller holds the lock, and has set `_torn`.
+        Lock held, and `_torn` set.
         """
         best = max(align, self._grid) if size >= BASE_ALIGN else align
         if exclusive and (address := self._holes.take(size, best)):
@@ -154,7 +158,7 @@ class Reservation(Reclaimer):
         return record(self.cache, info, chunk.undo)
 
     def _derive(self) -> None:
-        """Lock held."""
+        """Lock held. Rebuilds the free lists and the totals from `live` and `chunks`."""
         ready = self.ready_chunks()
         absent = gaps(self.span, [chunk.span for chunk in ready])
         taken = [(start, start + block.size) for start, block in self.live.items()]
@@ -165,7 +169,7 @@ class Reservation(Reclaimer):
         self._ready, self._mapped = len(ready), sum(chunk.size for chunk in ready)
 
     def _retire(self, chunks: list[Chunk]) -> None:
-        """The caller holds the lock, and has set `_torn`."""
+        """Lock held, and `_torn` set. Marks chunks for `_unmap_going` to unmap."""
         for chunk in chunks:
             self._going[chunk] = None
             if chunk.ready:

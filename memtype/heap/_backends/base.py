@@ -17,8 +17,8 @@ _ALL_BUT_EXPORTING = ~(Capability.SHARE_FD | Capability.LEGACY_IPC)
 class Backend(abc.ABC):
     """Memory of one kind, on one device.
 
-    Methods that take an `Undo` run inside `active()`, and append to it as they go: the caller runs
-    it to take down what was made, whether all of it or a part.
+    A method that takes an `Undo` runs inside `active()`, and appends a step for each thing that it
+    sets up. The caller runs the Undo to free the result, or to clean up after a failure.
     """
 
     name: str
@@ -66,7 +66,7 @@ class Backend(abc.ABC):
         """What `detect` is to say about a chunk that has been mapped."""
 
     def fault_in(self, start: int, end: int) -> None:  # noqa: B027
-        """Gives a range in new chunks its pages, if it would get them only when it is used."""
+        """Faults in a range of new chunks. GPU memory has no need of it."""
 
     @abc.abstractmethod
     def allocate(self, nbytes: int, type: MemType, undo: Undo) -> MemInfo:

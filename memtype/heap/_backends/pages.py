@@ -25,12 +25,12 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def advise(address: int, nbytes: int, advice: int = _HUGE_PAGES) -> None:
-    """A kernel that lacks the advice refuses it, which does no harm."""
+    """Calls madvise. A kernel that lacks the advice refuses it, which does no harm."""
     _libc.madvise(address, nbytes, advice)
 
 
 def check_room(nbytes: int) -> None:
-    """Refuses what would make the kernel kill a process for want of memory."""
+    """Raises MemoryError where faulting the pages in would start the kernel's OOM killer."""
     if nbytes > (available := _core.available_memory()):
         raise MemoryError(
             f"{nbytes} more bytes of host memory are needed, and {available} are available to this "

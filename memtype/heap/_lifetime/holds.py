@@ -12,7 +12,7 @@ from memtype.heap._errors import INHERITED, HeapError
 from memtype.heap._lifetime.queues import destroy_spent
 from memtype.heap._sharing.loans import Loan
 
-_lock = RLock()  # over counts only; re-entrant, since a finalizer may release a Hold
+_lock = RLock()  # re-entrant, since a finalizer may release a Hold
 
 
 def _renew_lock() -> None:
@@ -24,7 +24,7 @@ os.register_at_fork(after_in_child=_renew_lock)
 
 
 class _Wait:
-    """One binding of a queue. Its marker is placed when it is first polled, after it has ended."""
+    """One binding of a queue. After it ends, the first `done()` puts a marker in the queue."""
 
     def __init__(self, queue: Queue) -> None:
         self.queue = queue

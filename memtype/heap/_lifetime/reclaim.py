@@ -2,7 +2,7 @@
 
     held --finalizer--> dead --> waiting (for queues and importers) --> given back
 
-Finalizers take only the first step. Calls into the heap take the others.
+A finalizer only appends the block to `dead`. Later calls into the heap do the rest.
 """
 
 import abc
@@ -17,15 +17,17 @@ _LEAST_CHECKS = 4
 
 
 class Reclaimer(abc.ABC):
-    device: int | None = None  # the GPU whose kernels use its blocks, if that is one for all
-    eager = False  # whether free() has work to do even for a block with no queue
+    """The owner of some blocks: a heap's Arena, or `standalone`."""
+
+    device: int | None = None  # the GPU whose kernels use its blocks, if they all have the same
+    eager = False  # whether free() gives a block back at once, and does not leave it in `dead`
     waits_for_importers = True
 
     def __init__(self) -> None:
         self.live: dict[int, Block] = {}  # by address, until given back
         self.dead: list[Block] = []
         self.waiting: OrderedDict[Block, None] = OrderedDict()
-        self.unmarked: list[Block] = []  # waiting, and not yet polled
+        self.unmarked: list[Block] = []  # waiting, with no marker in their queues yet
         self._checks_earned = 0
 
     @abc.abstractmethod

@@ -15,7 +15,7 @@ torch_segments: dict[int, Ref] = {}
 
 
 class _Standalone(Reclaimer):
-    """Each block has its own `Undo`. One thread takes it out and runs it, with no lock."""
+    """There is no lock. `block.undo` is a list of one Undo, run by the thread that removes it."""
 
     eager = True
 
@@ -25,7 +25,7 @@ class _Standalone(Reclaimer):
         self.spare: Ref | None = None  # kept in case it is needed again, until the next full poll
 
     def start(self, undo: Undo) -> Ref:
-        """A block to fill in. If the Ref is dropped half-way, the next poll runs `undo`."""
+        """A new block, for the caller to fill in. Once it is dropped, the next poll runs `undo`."""
         block = Block(self, self.dead, _NOTHING_YET, 0, 0, 0)
         block.undo = [undo]
         ref = block.ref()
@@ -50,7 +50,7 @@ class _Standalone(Reclaimer):
                 block = self.dead[-1]
             except IndexError:
                 return
-            del self.dead[-1]  # not pop(): an interrupt can come right after a call
+            del self.dead[-1]  # an interrupt just after pop() would lose the block
             try:
                 if block.holders:
                     self.waiting[block] = None
@@ -67,7 +67,7 @@ class _Standalone(Reclaimer):
         if not block.undo:
             return
         undo = block.undo[0]
-        del block.undo[0]  # no call since the test above, so only one thread gets it
+        del block.undo[0]  # threads switch only at calls, so no other has taken it
         try:
             if self.live.get(block.address) is block:
                 self.live.pop(block.address, None)  # imports of one buffer share an address

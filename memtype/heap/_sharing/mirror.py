@@ -1,8 +1,8 @@
 """An importer's copy of a part of an exporter's reservation, with its chunks in the same places.
 
 The reservation and each chunk are standalone blocks. A buffer holds its chunks, and a chunk holds
-the reservation, so each is unmapped after its last user. No thread waits for another. One that
-finds a chunk half mapped or half unmapped gives up, and maps its buffer in a Mirror of its own.
+the reservation, so each is unmapped after its last user. A thread that finds a chunk half mapped or
+half unmapped does not wait: it maps its buffer in a new Mirror.
 """
 
 import bisect
@@ -70,7 +70,10 @@ class Mirror:
         mirrors[key] = self
 
     def attach(self, offer: Offer, fds: list[int], refs: list[Ref]) -> bool:
-        """Adds a Ref for each of the offer's chunks, mapping those that are not here yet."""
+        """Adds a Ref for each of the offer's chunks, and maps those that are not here yet.
+
+        Returns False if another chunk is in the way.
+        """
         for piece, fd in zip(offer.pieces, fds, strict=True):
             if known := self._chunks.get(piece.offset):
                 if known.piece != piece or not known.block.size or not (ref := known.block.ref()):
@@ -99,7 +102,7 @@ class Mirror:
             else:
                 info = backend.describe_chunk(address, piece.size)
         block.info = self._info = record(self.cache, info, undo, imported=True)
-        block.size = piece.size  # last: this is what marks it ready
+        block.size = piece.size  # set last, since a size tells other threads that it is mapped
         return True
 
     def _claim(self, chunk: _Mapped) -> bool:

@@ -8,7 +8,7 @@ import socket
 import stat
 from typing import Any
 
-from memtype import Cache, DriverError, MemInfo, Origin, UnavailableError
+from memtype import Cache, DriverError, Origin, UnavailableError
 from memtype._vendors import HeapName
 from memtype.heap import _arguments, _backends
 from memtype.heap._allocator.arena import collector, sweep
@@ -21,14 +21,16 @@ from memtype.heap._core import Block, Ref, Ticket
 from memtype.heap._errors import ShareError
 from memtype.heap._fd import closing
 from memtype.heap._lifetime.standalone import standalone
-from memtype.heap._plain import adopt, hand_out
+from memtype.heap._plain import adopt, window
 from memtype.heap._sharing import frames
 from memtype.heap._sharing.export import OTHER_USER
 from memtype.heap._sharing.message import LEGACY, Offer
 from memtype.heap._sharing.mirror import Mirror, mirrors
 from memtype.heap._undo import Undo
 
-_ROOMY = 1 << 30  # reserve this many bytes at a time, so that imports can share chunks
+_ROOMY = (
+    1 << 30
+)  # addresses are reserved this many at a time, so that one Mirror serves many buffers
 _NO_MAPPINGS = (
     "The kernel refused this process another mapping, and each received buffer takes one. Free "
     "some, send fewer and larger buffers, or raise vm.max_map_count or ulimit -v."
@@ -55,7 +57,8 @@ def receive(
     their numbers may differ between the processes.
 
     The receiver keeps no fd, and reserves the sender's addresses 1 GiB at a time. Buffers within
-    one such range share their chunks' mappings, so holding one keeps later ones cheap.
+    one such range share their chunks' mappings, so holding one keeps later ones cheap. On a GPU the
+    last range stays reserved, with nothing mapped, for up to a second after its last buffer.
 
     A bad message raises ShareError and leaks nothing: close the socket then. A timeout is also a
     TimeoutError, and a closed socket an EOFError. A message that has begun must end in 5 seconds.
@@ -149,13 +152,6 @@ def import_external(
             f"The fd cannot be imported as {nbytes} bytes of {source.name} memory: {error}. It "
             "must be writable, no smaller than that, and for a GPU exported from the same device."
         ) from error
-
-
-def window(refs: list[Ref], info: MemInfo, device: int | None, address: int, nbytes: int) -> Buffer:
-    """A Buffer, for kernels on `device`, inside memory that `refs` keep mapped."""
-    ref = standalone.start(Undo(keep=tuple(refs)))
-    ref.block.device = device
-    return hand_out(ref, info, address, nbytes)
 
 
 def backend_for(offer: Offer, device: int | None) -> Backend:

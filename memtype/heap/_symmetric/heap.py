@@ -1,8 +1,8 @@
 """A heap in which each buffer has the same offset on every rank.
 
-Every rank runs the same allocator over the same calls. What differs between ranks is when a block
-falls out of use, so a rank does not free the block then. It reports it in its next `alloc`. All
-ranks free the block at once, in the round in which the last report arrives.
+Every rank runs the same allocator over the same calls, but ranks stop using a block at different
+times. So a rank does not free an unused block. It reports the block during its next `alloc`, and
+all ranks free it in the round in which the last of them reports it.
 """
 
 import array
@@ -24,12 +24,13 @@ from memtype.heap._core import Block, Ref
 from memtype.heap._errors import HeapError, ShareError
 from memtype.heap._fd import closing
 from memtype.heap._heap import ALIGN, CHUNK_SIZE, RESERVE, Owner
+from memtype.heap._plain import window
 from memtype.heap._sharing import frames
 from memtype.heap._sharing.export import offer_heap
 from memtype.heap._sharing.frames import Deadline
 from memtype.heap._sharing.message import Offer
 from memtype.heap._sharing.mirror import Mirror
-from memtype.heap._sharing.receive import backend_for, window
+from memtype.heap._sharing.receive import backend_for
 from memtype.heap._symmetric import all_gather
 from memtype.heap._symmetric.sockets import Mesh, blaming
 
@@ -47,7 +48,7 @@ _REPORTS = (frames.MAX_BODY - _REQUEST.size) // 8
 
 
 class _AgreedArena(Arena):
-    """Keeps each block that is out of use here until every rank has reported it unused."""
+    """An Arena that frees an unused block only once every rank has reported it."""
 
     recycles = False
 

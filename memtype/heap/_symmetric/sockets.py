@@ -144,7 +144,7 @@ def _socket() -> socket.socket:
 
 
 def _close_inherited() -> None:
-    """A child that kept these open would hide its parent's death from the other ranks."""
+    """If a child kept these sockets open, the other ranks would not notice its parent's death."""
     for mesh in _meshes:
         mesh.close()
 
