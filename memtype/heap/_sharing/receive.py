@@ -202,7 +202,8 @@ def _map_chunks(
             mirror = Mirror.open(backend, cache, _span_around(offer, tight), refs)
         mirror.attach(offer, fds, refs)
         mirror.publish((exporter, mirror.span))
-    if backend.device is not None and backend.unmap_frees_memory:
+    from_a_heap = offer.pieces[0].serial  # any other exporter has a new id at each send
+    if from_a_heap and backend.device is not None and backend.unmap_frees_memory:
         standalone.spare = refs[0]  # so that the next receive need not reserve the addresses again
     return mirror.base
 
