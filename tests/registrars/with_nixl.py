@@ -102,15 +102,19 @@ def test_each_registration_is_found_by_its_own_number_whatever_the_overlaps(wire
     assert wire.agent.registered() == []
 
 
-@pytest.mark.parametrize("count", [8, 34_000])
-def test_a_batch_is_one_call_each_way_even_if_its_leases_were_used(agent, count):
+@pytest.mark.parametrize(("count", "has_devices"), [(8, False), (8, True), (34_000, True)])
+def test_a_batch_is_one_call_each_way_even_if_its_leases_were_used(
+    agent, monkeypatch, count, has_devices
+):
+    if has_devices:
+        monkeypatch.setattr(ucx, "COPYING", ucx.COPYING - {b"tcp"})
     spy, rows = Spy(agent), list(noise(count, 24)[:, :8])
     with Registry(Nixl(spy)) as reg:
         with reg.acquire_many(rows, access=READ) as batch:
             assert all(lease.valid for lease in batch)
         assert reg.stats().deregistrations == count
     # The other deregistration is of the page that makes UCX read its queue.
-    assert (spy.calls["register_memory"], spy.calls["deregister_memory"]) == (1, 2)
+    assert (spy.calls["register_memory"], spy.calls["deregister_memory"]) == (1, 1 + has_devices)
     spy.rows = set(random.Random(0).sample(sorted(spy.rows), 8))
     assert spy.registered() == []
 
@@ -185,7 +189,8 @@ def interrupted(number, error, work):
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
-def test_an_interrupt_anywhere_leaves_nothing_registered(agent, pages, error):
+def test_an_interrupt_anywhere_leaves_nothing_registered(agent, monkeypatch, pages, error):
+    monkeypatch.setattr(ucx, "_has_devices", lambda: True)
     spy = Spy(agent)
     nixl, ranges = Nixl(spy), [pages.part(0, 1), pages.part(2, 3)]
 

@@ -11,6 +11,8 @@ from memtype import MemInfo, MemType, Origin, UnavailableError
 from registry.registrars._nixl import cuda_ipc
 
 MOST_REPORTS = 16  # for one call. Each report searches UCX's queue of earlier ones.
+# The transports that only copy, and whose "registration" does nothing.
+COPYING = {b"self", b"tcp", b"posix", b"sysv", b"cma"}
 
 
 class Ucx:
@@ -19,6 +21,9 @@ class Ucx:
     Left alone, that cache gives a new registration the old pages or a wider key, and keeps an ended
     one open and pinned. So a range is taken out of it just before it is registered, and again just
     after. The registration outlives its place in the cache, and ends when NIXL deregisters it.
+
+    That doubles the cost of a registration that pins nothing, so it is left out where UCX has no
+    device at all: its cache then holds neither pages nor keys.
     """
 
     def __init__(self, agent: Any) -> None:
@@ -30,6 +35,7 @@ class Ucx:
         self._reports = [_loaded(path).ucm_vm_munmap for path in paths]
         for report in self._reports:
             report.argtypes, report.restype = (ctypes.c_size_t, ctypes.c_size_t), None
+        self._has_devices = _has_devices()
         self._agent = agent
         self._page = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
         address = ctypes.addressof(ctypes.c_char.from_buffer(self._page))
@@ -47,6 +53,8 @@ class Ucx:
 
     def uncache(self, rows: list[tuple[int, int, int, str]]) -> None:
         """Reports the rows, and perhaps some memory between them, as unmapped."""
+        if not self._has_devices:
+            return
         rows, step = sorted(rows), len(rows) // MOST_REPORTS + 1
         for first in range(0, len(rows), step):
             start, (last, nbytes, _, _) = rows[first][0], rows[first : first + step][-1]
@@ -55,9 +63,10 @@ class Ucx:
 
     def uncache_now(self, rows: list[tuple[int, int, int, str]]) -> None:
         """UCX applies queued reports only at its next registration, so this makes one."""
-        self.uncache(rows)
-        self.register_host_memory(self._spare)
-        self._agent.deregister_memory(self._spare, ["UCX"])
+        if self._has_devices:
+            self.uncache(rows)
+            self.register_host_memory(self._spare)
+            self._agent.deregister_memory(self._spare, ["UCX"])
 
     def register_host_memory(self, listed: Any) -> None:
         """Hides this thread's CUDA contexts meanwhile, or UCX would call `cuMemHostRegister`.
@@ -75,6 +84,31 @@ class Ucx:
         finally:
             while hidden:
                 cuda.cuCtxPushCurrent_v2(hidden.pop())
+
+
+class _Component(ctypes.Structure):
+    """The start of `uct_component_attr_t`. Its mask asks for the two other fields."""
+
+    _fields_ = ("mask", ctypes.c_uint64), ("name", ctypes.c_char * 16), ("devices", ctypes.c_uint)
+
+
+def _has_devices() -> bool:
+    """False only if UCX itself says that it has no device but those of the COPYING transports."""
+    if len(paths := _copies_of("libuct")) != 1:  # asking another copy would start that one
+        return True
+    uct, found, count = _loaded(paths.pop()), ctypes.POINTER(ctypes.c_size_t)(), ctypes.c_uint()
+    uct.uct_query_components.restype = uct.uct_component_query.restype = ctypes.c_int8
+    if uct.uct_query_components(ctypes.byref(found), ctypes.byref(count)):
+        return True
+    it = _Component(mask=3)
+    try:
+        return any(
+            uct.uct_component_query(ctypes.c_size_t(component), ctypes.byref(it))
+            or (it.devices and it.name not in COPYING)
+            for component in found[: count.value]
+        )
+    finally:
+        uct.uct_release_component_list(found)
 
 
 def _copies_of(library: str) -> set[str]:
