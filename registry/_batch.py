@@ -21,6 +21,8 @@ _ONE_BUFFER = bytes, bytearray, str, array.array, mmap.mmap
 
 def rows_of(buffers: Any) -> tuple[Any, tuple[str, ...] | None]:
     """The argument of `acquire_many` as an N x 2 array or a list, and the rows' names, if any."""
+    if type(buffers) is list and len(buffers) <= MOST_ROWS:
+        return buffers, None
     shape = getattr(buffers, "shape", None)
     if shape and not hasattr(buffers, "keys"):
         if len(shape) != 2 or shape[1] != 2:
@@ -89,7 +91,8 @@ class Leases(Sequence[Lease[Handle]]):
     def manifest(self) -> bytes:
         """Each row's name, dtype, shape, strides and address, for a peer's `match`."""
         self._require_valid()
-        return _manifest.encode(self.names, self._buffers, self.addresses, self.nbytes)
+        layouts = _manifest.layouts_of(self.names, self._buffers)
+        return _manifest.encode(layouts, self.addresses, self.nbytes)
 
     def match(self, manifest: bytes) -> tuple[list[int], list[int], list[int]]:
         """Pairs the rows with a peer's by name, and raises ValueError if any differ.
@@ -97,7 +100,8 @@ class Leases(Sequence[Lease[Handle]]):
         Returns the local addresses, the peer's addresses and the lengths, in this batch's order.
         """
         self._require_valid()
-        return _manifest.match(self.names, self._buffers, self.addresses, self.nbytes, manifest)
+        _, theirs = _manifest.pair(self.names, self._buffers, self.nbytes, manifest)
+        return self.addresses.tolist(), theirs, self.nbytes.tolist()
 
     def _require_valid(self) -> None:
         if not self.valid:

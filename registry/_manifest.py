@@ -20,30 +20,21 @@ _quote = reprlib.Repr()  # a peer's names may be long, or hold control character
 _quote.maxstring = 200
 _quote.maxlist = _quote.maxtuple = 16
 _recent: tuple[tuple[object, bytes], ...] = ()
-"""The latest results of `_layouts`, for torch tensors. The same weights are offered many times."""
+"""The latest results of `layouts_of` for torch tensors. The same weights are offered often."""
 
 
-def encode(
-    names: Names, buffers: Sequence[Any], addresses: memoryview, nbytes: memoryview
-) -> bytes:
-    return MANIFEST.pack(_layouts(names, buffers), addresses.tobytes(), nbytes.tobytes())
-
-
-def match(
-    names: Names, buffers: Sequence[Any], addresses: memoryview, nbytes: memoryview, manifest: bytes
-) -> tuple[list[int], list[int], list[int]]:
-    """The local addresses, the manifest's addresses and the lengths, in the local order."""
-    return addresses.tolist(), pair(names, buffers, nbytes, manifest)[1], nbytes.tolist()
+def encode(layouts: bytes, addresses: memoryview, nbytes: memoryview) -> bytes:
+    return MANIFEST.pack(layouts, addresses.tobytes(), nbytes.tobytes())
 
 
 def pair(
-    names: Names, buffers: Sequence[Any], nbytes: memoryview, manifest: bytes
+    names: Names, buffers: list[Any], nbytes: memoryview, manifest: bytes
 ) -> tuple[list[int], list[int]]:
     """For each local row, the number and the address of the manifest's row of the same name.
 
     Raises ValueError unless both sides have the same names, each with the same layout.
     """
-    ours = _layouts(names, buffers)
+    ours = layouts_of(names, buffers)
     theirs, *columns = MANIFEST.unpack(manifest)
     addresses, lengths = map(MANIFEST.numbers, columns)
     order = list(range(len(nbytes))) if theirs == ours else _order(_parse(ours), _parse(theirs))
@@ -57,14 +48,14 @@ def pair(
     return order, [addresses[row] for row in order]
 
 
-def _layouts(names: Names, buffers: Sequence[Any]) -> bytes:
+def layouts_of(names: Names, buffers: list[Any]) -> bytes:
     global _recent
     if names is None:
         raise ValueError(
             "This batch has no names. Make it from a mapping of names to buffers, such as a "
             "state_dict."
         )
-    key = _core.layout_key(list(buffers))
+    key = _core.layout_key(buffers)
     for known, layouts in _recent:
         if known == (names, key):
             return layouts

@@ -150,7 +150,7 @@ def _listed(buffers: Any) -> tuple[list[Any], tuple[str, ...] | None]:
     if isinstance(buffers, _SEGMENTS):  # as plain numbers, its rows would not hold their array
         raise TypeError("segments cannot be published: publish the whole array, or its dense views")
     rows, names = rows_of(buffers)
-    return rows if isinstance(rows, list) else rows.tolist(), names
+    return rows.copy() if isinstance(rows, list) else rows.tolist(), names
 
 
 def _ranges(batch: _core.Batch) -> list[Range]:

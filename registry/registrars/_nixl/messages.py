@@ -6,7 +6,7 @@ registration, known by a number that its process never reuses.
 
 import struct
 from collections.abc import Set
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, NamedTuple
 
 from registry._message import Format, pack_numbers
@@ -67,7 +67,7 @@ class News(NamedTuple):
             pack_numbers(self.live),
             pack_numbers(self.needed),
             pack_numbers(sizes),
-            pack_numbers(list(chain.from_iterable(each.keys for each in self.new))),
+            pack_numbers([key for each in self.new for key in each.keys]),
             b"".join(each.data for each in self.new),
         )
 

@@ -17,8 +17,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from memtype import MemInfo, MemType
-from memtype._core import layout_key
-from registry import Access, Leases, RegistrationError, Registry
+from registry import Access, Leases, RegistrationError, Registry, _manifest
 from registry._message import Head, pack_numbers
 from registry.registrars._locking import locked, locked_or_postponed
 from registry.registrars._nixl.backends import BackendError, Backends, Row, is_from_nixl
@@ -154,9 +153,9 @@ class Nixl:
             self._version += 1
             self._live.difference_update(keys)
             self._holds.end(handles, self._version)
-        for mem_type, group in _by_type(handles).items():
+        for group in _runs_of_one_type(handles):
             try:
-                self._backends.deregister([handle._row for handle in group], mem_type)
+                self._backends.deregister([handle._row for handle in group], group[0].mem_type)
             except Exception as error:
                 if is_from_nixl(error):  # NIXL has done all that it can
                     self._open.difference_update(group)
@@ -191,19 +190,17 @@ class Nixl:
             return UPDATE.pack(*locked(self._lock, self._news, heard, valid, REMOTE), *Rows())
         require_valid(batch, "batch")
         rows, (question, head) = batch._batch, self._answered
-        packed, manifest_key = rows.packed(), None
-        # Only torch layouts have a key; object() never matches the cache.
-        if batch.names is not None:
-            manifest_key = batch.names, layout_key(batch._buffers) or object(), packed
-        about = rows.remote_access, rows.run_starts(), rows.handles(), manifest_key
+        packed = rows.packed()
+        layouts = b"" if batch.names is None else _manifest.layouts_of(batch.names, batch._buffers)
+        about = rows.remote_access, rows.run_starts(), rows.handles(), layouts, layouts and packed
         if question != (self._version, heard, about):
-            manifest = b"" if batch.names is None else batch.manifest()
+            manifest = layouts and _manifest.encode(layouts, batch.addresses, batch.nbytes)
             head = locked(self._lock, self._head, heard, about, manifest)
         return head.finish(packed)
 
     def _head(self, heard: bytes | None, about: tuple[Any, ...], manifest: bytes) -> Head:
         """All of an update but its packed rows."""
-        access, run_starts, handles, _ = about
+        access, run_starts, handles, *_ = about
         self._require_open(handles)
         if handles and not access:
             raise ValueError(
@@ -219,19 +216,20 @@ class Nixl:
         self, message: bytes | None, handles: list[Registration], access: int
     ) -> tuple[bytes, ...]:
         heard = Heard() if message is None else Heard.decode(message)
-        offered, held = self._open.intersection(handles), heard.keys
+        offered = {handle._key: handle for handle in handles if handle in self._open}
+        held = heard.keys
         if heard.owner == self._identity:
             self._holds.hear(heard)
         else:
             held = frozenset()
-        for handle in offered if access & REMOTE_WRITE else ():
+        for key, handle in offered.items() if access & REMOTE_WRITE else ():
             if handle._remote & REMOTE_WRITE:
-                self._holds.offer(handle, handle._key, heard.peer)
-        lacking = [handle for handle in offered if handle._key not in held]
-        lacking.sort(key=operator.attrgetter("_key"))  # the order in which NIXL keeps them
+                self._holds.offer(handle, key, heard.peer)
+        # NIXL keeps them in the order of their keys.
+        lacking = [offered[key] for key in sorted(offered) if key not in held]
         # Loading one key also reloads the other keys in its metadata, even those that have ended.
         # That does harm only if they could hide a later key.
-        groups = _by_type(lacking).values() if self._backends.numbered else zip(lacking)
+        groups = _runs_of_one_type(lacking) if self._backends.numbered else zip(lacking)
         new = [self._metadata(group) for group in groups]
         self._connection = self._connection or self._backends.connection()
         news = News(
@@ -242,7 +240,7 @@ class Nixl:
             self._version,
             self._backends.dead_key_limit,
             self._live,
-            {handle._key for handle in offered},
+            offered.keys(),
             new,
         )
         return news.fields()
@@ -258,9 +256,8 @@ class Nixl:
         raise ValueError("This batch has been released, or belongs to another registrar.")
 
 
-def _by_type(handles: list[Registration]) -> dict[str, list[Registration]]:
-    types = {handle.mem_type for handle in handles}
-    return {kind: [each for each in handles if each.mem_type == kind] for kind in types}
+def _runs_of_one_type(handles: list[Registration]) -> list[list[Registration]]:
+    return [list(run) for _, run in itertools.groupby(handles, operator.attrgetter("mem_type"))]
 
 
 def require_valid(batch: Leases, name: str) -> None:
