@@ -286,8 +286,11 @@ static int points_at(PyObject *object, uint64_t address, uint64_t nbytes)
 
 int mt_buffer_in_place(PyObject *owner, uint64_t address, uint64_t nbytes)
 {
-    if (mt_followed(owner))
-        return nbytes ? points_at(mt_followed(owner), address, nbytes) : 1;
+    PyObject *object = mt_followed(owner);
+    if (object && (!nbytes || mt_tensor_stays(object, mt_exporter(owner), address, nbytes)))
+        return 1;
+    if (object)
+        return mt_may_ask_python() ? points_at(object, address, nbytes) : -1;
     mt_range owned;
     owner = mt_exporter(owner);
     if (mt_buffer_whole(owner, &owned) && mt_contains(owned, address, nbytes))

@@ -135,6 +135,21 @@ bool mt_read_torch(PyObject *object, const mt_route *route, mt_need need, mt_arr
     return read;
 }
 
+/* It does not ask the tensor for its storage, which would double the cost. If the storage that is
+ * held still has the bytes, it does not matter through which storage the tensor points at them. */
+bool mt_tensor_stays(PyObject *object, PyObject *storage, uint64_t address, uint64_t nbytes)
+{
+    mt_route route = mt_route_of(object);
+    mt_range owned, now;
+    mt_layout layout;
+    dl_tensor tensor;
+    return route.read == mt_read_torch && mt_is_torch_storage(storage) &&
+           mt_storage_range(storage, &owned) && mt_contains(owned, address, nbytes) &&
+           !route.describe_tensor(object, &tensor) && dl_has_whole_bytes(&tensor) &&
+           (layout = mt_dlpack_layout(&tensor), mt_measure(&layout, &now.start, &now.size)) &&
+           mt_contains(now, address, nbytes);
+}
+
 /* numpy.from_dlpack(tensor) keeps only the tensor's export, and torch has no call that leads from
  * an export back to its tensor. But torch stores the tensor's handle just before the export, and
  * points the export's context at it. That layout is private, so we first confirm it on a sample
