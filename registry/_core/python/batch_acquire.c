@@ -1,6 +1,7 @@
 /* acquire_many: reads the caller's rows into a Batch, and has the core acquire them. */
 #include "batch_type.h"
 #include "python/failure.h"
+#include "python/numbers.h"
 
 /* Adds a row's number or name to the exception that is set. */
 static void name_row(size_t row, PyObject *names)
@@ -78,7 +79,7 @@ static bool fill_from_table(Batch *self, const Py_buffer *table, const rg_option
 static Batch *read_table(Base *base, PyObject *array, const rg_options *options)
 {
     Py_buffer table;
-    if (PyList_Check(array) || PyObject_GetBuffer(array, &table, PyBUF_RECORDS_RO)) {
+    if (PyObject_GetBuffer(array, &table, PyBUF_RECORDS_RO)) {
         if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception))
             PyErr_Clear();
         return NULL;
@@ -101,6 +102,32 @@ static Batch *read_table(Base *base, PyObject *array, const rg_options *options)
 }
 
 /* Lists */
+
+/* Reads a list that has only plain (address, nbytes) tuples, as cheaply as a table. For any other
+ * list it returns NULL with no exception. */
+static Batch *read_pairs(Base *base, PyObject *list, const rg_options *options)
+{
+    Py_ssize_t count = PyList_Size(list);
+    if (!count || !PyTuple_CheckExact(PyList_GetItem(list, 0)) || options->hint != Py_None)
+        return NULL;
+    rg_wanted wanted = {0};
+    Batch *self = rg_apply(base, &wanted, options) ? rg_new_batch(base, (size_t)count) : NULL;
+    /* Making the batch may have run Python, which can change the list. The loop runs none. */
+    bool plain = self && PyList_Size(list) == count;
+    for (Py_ssize_t i = 0; plain && i < count; i++) {
+        PyObject *pair = PyList_GetItem(list, i);
+        memtype_range *row = &self->rows[i];
+        plain = PyTuple_CheckExact(pair) && Py_SIZE(pair) == 2 &&
+                mt_read_number(PyTuple_GetItem(pair, 0), &row->address) &&
+                mt_read_number(PyTuple_GetItem(pair, 1), &row->nbytes) &&
+                row->address + row->nbytes >= row->address;
+    }
+    if (plain)
+        self->source.needs = wanted.needs;
+    else
+        Py_CLEAR(self);
+    return self;
+}
 
 static bool read_item(Base *base, PyObject *item, const rg_options *options, rg_wanted *out)
 {
@@ -207,11 +234,7 @@ bool rg_wait_for_rows(Batch *self, PyObject *wait)
 
 Batch *rg_read_batch(Base *base, PyObject *given, PyObject *names, const rg_options *options)
 {
-    if (!rg_is_open(base->registry))
-        return NULL;
-    Batch *self = read_table(base, given, options);
-    if (self || PyErr_Occurred())
-        return self;
+    Batch *self = NULL;
     /* Work on a private copy, which no other code can change meanwhile. */
     PyObject *items =
         PyList_Check(given) ? PySequence_List(given) : PyObject_CallMethod(given, "tolist", NULL);
@@ -234,7 +257,11 @@ PyObject *rg_acquire_many_from_python(Base *base, PyObject *args)
                           &options.span, &options.wait))
         return NULL;
     options.any_order = names != Py_None; /* a manifest can carry the layout */
-    Batch *self = rg_read_batch(base, given, names, &options);
+    if (!rg_is_open(base->registry))
+        return NULL;
+    Batch *self = (PyList_Check(given) ? read_pairs : read_table)(base, given, &options);
+    if (!self && !PyErr_Occurred())
+        self = rg_read_batch(base, given, names, &options);
     if (self &&
         !(rg_acquire_rows(self, names, options.hint) && rg_wait_for_rows(self, options.wait)))
         return rg_take_back((PyObject *)self, rg_batch_exit), NULL;

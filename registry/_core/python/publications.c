@@ -6,7 +6,8 @@ static Batch *read_rows(PyObject *args, rg_options *options, PyObject **names)
     PyObject *base, *given;
     *options = (rg_options){0};
     if (!PyArg_ParseTuple(args, "O!O!OOOO", rg_base_type, &base, &PyList_Type, &given, names,
-                          &options->access, &options->hint, &options->span))
+                          &options->access, &options->hint, &options->span) ||
+        !rg_is_open(((Base *)base)->registry))
         return NULL;
     options->any_order = *names != Py_None; /* a manifest can carry the layout */
     Batch *self = rg_read_batch((Base *)base, given, *names, options);
