@@ -63,6 +63,9 @@ class Leases(Sequence[Lease[Handle]]):
     views them without a copy. An empty buffer has a row too, with no region and a region id of 0.
     """
 
+    _told: bytes | None = None
+    """The layouts in the latest manifest."""
+
     def __init__(self, batch: _core.Batch, names: tuple[str, ...] | None, buffers: Any) -> None:
         self._batch = batch
         self.names = names
@@ -91,8 +94,11 @@ class Leases(Sequence[Lease[Handle]]):
     def manifest(self) -> bytes:
         """Each row's name, dtype, shape, strides and address, for a peer's `match`."""
         self._require_valid()
-        layouts = _manifest.layouts_of(self.names, self._buffers)
-        return _manifest.encode(layouts, self.addresses, self.nbytes)
+        return _manifest.encode(self._layouts(), self.addresses, self.nbytes)
+
+    def _layouts(self) -> bytes:
+        self._told = layouts = _manifest.layouts_of(self.names, self._buffers)
+        return layouts
 
     def match(self, manifest: bytes) -> tuple[list[int], list[int], list[int]]:
         """Pairs the rows with a peer's by name, and raises ValueError if any differ.

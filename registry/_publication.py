@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from memtype import Cache, MemInfo, MemType, segments
-from registry import _core, _pools
+from registry import _core, _manifest, _pools
 from registry._batch import Leases, rows_of
 from registry._core import Lease
 from registry._pools import Range
@@ -47,6 +47,8 @@ class Publication(Leases[Handle]):
         If a row is split, only this batch notices when its object moves.
         """
         self._pools: dict[Range, Lease[Handle]] = {}
+        self._ranges: list[Range | None] = []
+        """The range of each row's pool."""
         self._lock = threading.RLock()
         self._ended = False
         self._is_unfinished = False
@@ -86,19 +88,15 @@ class Publication(Leases[Handle]):
         unsplit = terms.read(given, given_names)  # a bad row is refused before anything changes
         buffers, names, origins = _split(given, given_names, unsplit, terms.traits)
         batch = unsplit if buffers is given else terms.read(buffers, names)
-        rows = _ranges(batch)
-        self._changed |= (names, rows) != (self.names, _ranges(self._batch))
+        moved = (names, batch.packed()) != (self.names, self._batch.packed())
+        told = None if moved else self._told and _manifest.layouts_of(names, buffers)
+        self._changed |= moved or told != self._told
+        # If the old buffers still have these very bytes, the same padding lies between them.
+        must_publish = moved or self._is_unfinished or not self.valid
         self._given, self._is_unfinished = (given, given_names), True
-        ranges = _pools.join(rows, buffers, terms.traits, terms.detect)
-        self._withdraw_all_but(ranges)  # first, to make room
-        try:
-            self._publish(ranges, names)
-        except RegistrationError:  # a registrar may refuse a range that has several parts
-            if ranges == (ranges := _pools.join(rows, buffers, terms.traits, None)):
-                raise
-            self._withdraw_all_but(ranges)
-            self._publish(ranges, names)
-        owners = _core.owners(unsplit)
+        if must_publish:
+            self._ranges = self._cover(_ranges(batch), buffers, names)
+        ranges, owners = self._ranges, _core.owners(unsplit)
         held: dict[Range | None, list[object]] = {}
         for span, origin in zip(ranges, origins, strict=True):
             held.setdefault(span, []).append(owners[origin])
@@ -109,9 +107,25 @@ class Publication(Leases[Handle]):
         for column in ("addresses", "nbytes", "offsets", "region_ids", "regions"):
             vars(self).pop(column, None)
         self._batch, self._unsplit, self.names, self._buffers = batch, unsplit, names, buffers
-        self._is_unfinished = False
+        self._is_unfinished, self._told = False, told
         for each in old:
             each.release()
+
+    def _cover(
+        self, rows: list[Range], buffers: list[Any], names: tuple[str, ...] | None
+    ) -> list[Range | None]:
+        """Makes the pools fit these rows, and returns each row's range."""
+        traits = self._terms.traits
+        ranges = _pools.join(rows, buffers, traits, self._terms.detect)
+        self._withdraw_all_but(ranges)  # first, to make room
+        try:
+            self._publish(ranges, names)
+        except RegistrationError:  # a registrar may refuse a range that has several parts
+            if ranges == (ranges := _pools.join(rows, buffers, traits, None)):
+                raise
+            self._withdraw_all_but(ranges)
+            self._publish(ranges, names)
+        return ranges
 
     def _withdraw_all_but(self, ranges: list[Range | None]) -> None:
         """Ends every pool that is not in `ranges`, and every pool that is no longer valid."""
@@ -162,13 +176,13 @@ def _split(
     buffers: list[Any], names: tuple[str, ...] | None, read: _core.Batch, traits: Traits
 ) -> tuple[list[Any], tuple[str, ...] | None, Iterable[int]]:
     """The rows and names once large buffers are cut up, and the buffer that each row is from."""
-    ranges, most = _ranges(read), _pools.longest_range(traits)
-    if all(end - start <= most for start, end in ranges):
+    most = _pools.longest_range(traits)
+    if max(memoryview(read.column(1)).cast("Q"), default=0) <= most:
         return buffers, names, range(len(buffers))
     rows: list[Any] = []
     labels: list[str] = []
     origins: list[int] = []
-    for origin, (buffer, (start, end)) in enumerate(zip(buffers, ranges, strict=True)):
+    for origin, (buffer, (start, end)) in enumerate(zip(buffers, _ranges(read), strict=True)):
         name = names[origin] if names else ""
         if end - start <= most:
             parts = [(buffer, name)]

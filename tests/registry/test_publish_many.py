@@ -156,6 +156,25 @@ def test_a_reload_lets_the_old_buffers_go_after_their_keys(reg, registrar):
         assert weights.addresses[1] == model["old"].ctypes.data and len(registrar.log) == 3
 
 
+def test_new_views_of_the_same_bytes_keep_their_keys_and_are_held(reg, registrar):
+    square = np.zeros((8, 8))
+    with reg.publish_many({"w": square}, **READ) as weights:
+        manifest, view = weights.manifest(), square[:]
+        assert not weights.refresh({"w": view}) and weights.manifest() == manifest
+        view, alive = None, weakref.ref(view)
+        assert alive() is not None
+        assert weights.refresh({"w": square.T}) and not weights.refresh({"w": square.T})
+        assert weights.manifest() != manifest and weights.valid
+    assert len(registrar.log) == 1
+
+
+def test_the_callers_list_is_not_the_one_that_a_refresh_follows(reg, cache):
+    with reg.publish_many(rows := [(FAR, 8)], **READ) as weights:
+        rows.clear()
+        reg.invalidate(FAR, 8)
+        assert weights.refresh() and list(weights.addresses) == [FAR]
+
+
 def test_an_error_in_refresh_is_raised_and_the_change_is_not_forgotten(reg, registrar):
     with reg.publish_many([(FAR, 8)], **READ) as weights:
         reg.invalidate(FAR, 8)

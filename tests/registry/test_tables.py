@@ -23,13 +23,14 @@ def random_rows(rng):
     return [rng.choice(odd if rng.random() < 0.15 else inside) for _ in range(rng.randrange(7))]
 
 
+@pytest.mark.parametrize("form", [list, lambda rows: np.array(rows, np.uint64).reshape(-1, 2)])
 @pytest.mark.parametrize("way", ["local", "published", "remote"])
-def test_each_row_gets_a_region_that_may_serve_it_and_one_pin(reg, registrar, way):
+def test_each_row_gets_a_region_that_may_serve_it_and_one_pin(reg, registrar, way, form):
     rng, access = random.Random(way), Access.READ if way == "local" else READ
     with (reg.publish if way == "published" else reg.acquire)(*POOL, access=access):
         for _ in range(400):
             rows, before = random_rows(rng), reg.stats()
-            batch = reg.acquire_many(np.array(rows, np.uint64).reshape(-1, 2), access=access)
+            batch = reg.acquire_many(form(rows), access=access)
             after, filled = reg.stats(), sum(nbytes > 0 for _, nbytes in rows)
             assert after.hits + after.misses - before.hits - before.misses == filled
             assert after.leases == 1 + filled
@@ -49,6 +50,14 @@ def test_each_row_gets_a_region_that_may_serve_it_and_one_pin(reg, registrar, wa
                     lease.release()
             batch.release()
             assert reg.stats().leases == 1
+
+
+@pytest.mark.parametrize("bad", [(FAR, -1), (2**64 - 4, 8), (FAR, 8, 0), (FAR, 8.0)])
+def test_a_bad_pair_after_good_ones_is_named(reg, bad):
+    with pytest.raises((ValueError, TypeError, OverflowError)) as caught:
+        reg.acquire_many([POOL, POOL, bad])
+    assert "row 2" in "".join([str(caught.value), *getattr(caught.value, "__notes__", ())])
+    assert reg.stats().leases == 0
 
 
 def test_a_region_on_two_allocations_is_checked_for_each_row(reg, driver):

@@ -191,7 +191,7 @@ class Nixl:
         require_valid(batch, "batch")
         rows, (question, head) = batch._batch, self._answered
         packed = rows.packed()
-        layouts = b"" if batch.names is None else _manifest.layouts_of(batch.names, batch._buffers)
+        layouts = b"" if batch.names is None else batch._layouts()
         about = rows.remote_access, rows.run_starts(), rows.handles(), layouts, layouts and packed
         if question != (self._version, heard, about):
             manifest = layouts and _manifest.encode(layouts, batch.addresses, batch.nbytes)
