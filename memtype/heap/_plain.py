@@ -1,10 +1,10 @@
 """Buffers that belong to no heap, and freeing by address."""
 
-import ctypes
 from collections.abc import Callable
 from typing import Any
 
 from memtype import Cache, MemInfo, MemType, _vendors
+from memtype._arguments import checked_range
 from memtype._vendors import BackendName
 from memtype.heap import _arguments, _backends
 from memtype.heap._allocator.arena import arena_at, collector, sweep
@@ -126,7 +126,9 @@ def free(buffer: Any) -> None:
     """Frees a Buffer, or the one that starts at an address, wherever it came from."""
     if isinstance(buffer, Buffer):
         return buffer.free()
-    address = _address_of(buffer)
+    if hasattr(buffer, "__len__"):
+        raise TypeError(f"free takes a Buffer or its address, not {type(buffer).__name__}")
+    address, _ = checked_range(buffer, 0)
     live = (arena_at(address) or standalone).live
     if block := live.get(address):
         return release(block)
@@ -140,13 +142,3 @@ def free(buffer: Any) -> None:
         f"No buffer starts at {address:#x}: it was already freed (dropping a Buffer frees it), "
         "or it does not come from memtype.heap."
     )
-
-
-def _address_of(pointer: Any) -> int:
-    if isinstance(pointer, ctypes.c_void_p):
-        return pointer.value or 0
-    if _vendors.of_object(pointer) and "ptr" in type(pointer).__name__.lower():  # CUdeviceptr
-        return int(pointer)
-    if hasattr(pointer, "__len__"):
-        raise TypeError(f"free takes a Buffer or its address, not {type(pointer).__name__}")
-    return _arguments.integer("the address to free", pointer)

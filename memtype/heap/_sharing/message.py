@@ -51,18 +51,10 @@ class Offer:
 
     def write(self, sock: socket.socket, fds: list[int], deadline: Deadline) -> None:
         """`fds` are the ticket, then the memory's."""
-        head = HEAD.pack(
-            self.route,
-            self.backend.encode(),
-            self.uuid,
-            self.reservation_id,
-            -1 if self.numa_node is None else self.numa_node,
-            self.extent,
-            self.offset,
-            self.nbytes,
-            len(self.pieces or self.name),
-            -1 if self.only_user is None else self.only_user,
-        )
+        exporter = self.route, self.backend.encode(), self.uuid, self.reservation_id
+        node = -1 if self.numa_node is None else self.numa_node
+        place = self.extent, self.offset, self.nbytes, len(self.pieces or self.name)
+        head = HEAD.pack(*exporter, node, *place, -1 if self.only_user is None else self.only_user)
         records = list(itertools.starmap(PIECE.pack, self.pieces))
         body = head + (b"".join(records[:_BATCH]) or self.name.ljust(PIECE.size))
         frames.write(sock, body, fds[: _BATCH + 1], deadline)
@@ -75,9 +67,8 @@ class Offer:
         body = frames.read(sock, fds, deadline, HEAD.size + PIECE.size)
         if len(body) < HEAD.size or not fds:
             raise malformed("its header is truncated, or it has no fds")
-        route, backend, uuid, key, node, extent, offset, nbytes, count, user = HEAD.unpack_from(
-            body
-        )
+        head = HEAD.unpack_from(body)
+        route, backend, uuid, key, node, extent, offset, nbytes, count, user = head
         backend = backend.rstrip(b"\0").decode("ascii", "replace")
         if backend not in _BACKENDS or node >= 1 << 16:
             raise malformed(f"it names the back end {backend!r} and the NUMA node {node}")
