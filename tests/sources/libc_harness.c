@@ -23,6 +23,7 @@ MT_IN_HOOK void mt_publish(unsigned channel, unsigned kind, uint64_t address, ui
     events++;
 }
 
+mt_events_state mt_events;
 MT_IN_HOOK void mt_events_lose(void) { losses++; }
 
 void mt_events_hold(void) { readers_wait = true; }

@@ -102,6 +102,7 @@ typedef struct memtype_cache {
     _Atomic uint64_t epoch_calls; /* the driver's count of calls during that epoch */
     _Atomic(mt_activity *) activity;
     _Atomic unsigned counted_driver;
+    _Atomic uint64_t off_at; /* mt_signs_of_start when that driver last said it had not started */
 
     _Atomic uint64_t cursors[MT_RINGS];
     _Atomic uint64_t seen_losses; /* of mt_events.losses */

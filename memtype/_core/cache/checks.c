@@ -197,10 +197,26 @@ static bool confirm_host(mt_cache *cache, uint64_t address, const mt_entry *entr
     return mt_table_holds(&cache->table, entry);
 }
 
+/* Like mt_needs_no_check, for host memory while a driver has not started. There is no epoch until
+ * it starts, but asking whether it has is quicker than a check. */
+static bool is_host_before_start(mt_cache *cache, mt_address_from from, uint64_t value)
+{
+    bool (*is_off)(void) = mt_load(mt_load(cache->activity)->is_off);
+    if (!is_off || !mt_is_still_mapped(value, from) ||
+        mt_load(cache->asked_of_host) != 1u << mt_load(cache->counted_driver))
+        return false;
+    uint64_t signs = mt_signs_of_start(cache);
+    if (!is_off())
+        return false;
+    if (value & MT_HOOKED)
+        mt_store(cache->off_at, signs);
+    return mt_cache_is_up_to_date(cache);
+}
+
 bool mt_cache_confirm(mt_cache *cache, uint64_t address, const mt_entry *entry,
                       mt_address_from from)
 {
-    if (mt_is_host_before_start(cache, from, entry->value))
+    if (is_host_before_start(cache, from, entry->value))
         return mt_table_holds(&cache->table, entry);
     unsigned trust = MT_TRUST(entry->value);
     uint64_t id = trust == MT_CHECKED ? mt_table_id(&cache->table, entry) : 0;

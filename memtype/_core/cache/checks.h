@@ -85,6 +85,21 @@ mt_inline bool mt_known_unclaimed(mt_cache *cache, uint64_t address)
 
 void mt_note_unclaimed(mt_cache *cache, uint64_t address, uint32_t epoch); /* lock held */
 
+/* A number that grows before a driver that is off can pin anything. The driver must first make a
+ * context, for which it enters the kernel and maps memory. Until it has started, nothing proves
+ * that its own count works, so the libc hooks' count of mmap is added. */
+mt_inline uint64_t mt_signs_of_start(mt_cache *cache)
+{
+    return mt_load(mt_load(cache->activity)->calls) / (MT_CALLS_IN_KERNEL + 1) +
+           mt_load(mt_events.mmaps);
+}
+
+/* For a host entry. MT_HOOKED shows that the libc hooks are at work. */
+mt_inline bool mt_is_still_off(mt_cache *cache, uint64_t value)
+{
+    return value & MT_HOOKED && mt_signs_of_start(cache) == mt_load(cache->off_at);
+}
+
 /* Whether an entry that holds `address` is still correct. It is erased if its stamp or its mapping
  * has changed. If a caller passed the address, nobody can be freeing it, so the check is then
  * remembered for the rest of the epoch. */
@@ -110,23 +125,14 @@ mt_inline bool mt_needs_no_check(mt_cache *cache, uint64_t address, mt_address_f
             return false;
     } else if (mt_is_still_mapped(value, from)) {
         unsigned asked = mt_load(cache->asked_of_host);
-        if (asked && mt_unlikely(asked != 1u << mt_load(cache->counted_driver) ||
-                                 !mt_known_unclaimed(cache, address)))
+        if (asked &&
+            mt_unlikely(asked != 1u << mt_load(cache->counted_driver) ||
+                        !(mt_is_still_off(cache, value) || mt_known_unclaimed(cache, address))))
             return false;
     } else if (trust != MT_WATCHED) {
         return false;
     }
     return mt_cache_is_up_to_date(cache);
-}
-
-/* The same, for host memory while a driver has not started. There is no epoch until it starts, but
- * asking whether it has is quicker than a check. */
-mt_inline bool mt_is_host_before_start(mt_cache *cache, mt_address_from from, uint64_t value)
-{
-    bool (*is_off)(void) = mt_load(mt_load(cache->activity)->is_off);
-    return is_off && mt_is_still_mapped(value, from) &&
-           mt_load(cache->asked_of_host) == 1u << mt_load(cache->counted_driver) && is_off() &&
-           mt_cache_is_up_to_date(cache);
 }
 
 mt_inline bool mt_cache_plainly_true(mt_cache *cache, uint64_t address, mt_address_from from,

@@ -20,7 +20,7 @@ static struct {
     _Atomic unsigned channel, kind;
 } rings[MT_RINGS][RING];
 
-mt_events_state mt_events = {.event_count = 1, .guard_event_count = 1};
+mt_events_state mt_events = {.mmaps = 1, .event_count = 1, .guard_event_count = 1};
 static _Atomic uint64_t unreadable_below[MT_RINGS]; /* a cursor below this must skip ahead */
 static _Atomic uint64_t certain_from; /* no MT_MAYBE_FREED in the host ring from here on */
 /* A futex word; it is odd while a thread is about to sleep, or asleep. */

@@ -46,6 +46,7 @@ typedef struct {
     _Atomic uint64_t reading; /* odd while the userfaultfd reader holds events not yet published */
     _Atomic uint64_t held_until; /* a time, from mt_events_hold to mt_events_resume; otherwise 0 */
     _Atomic uint64_t losses;     /* calls of mt_events_lose */
+    _Atomic uint64_t mmaps;      /* 1 + the calls of mmap that the libc hooks have begun */
     /* This is `pulse` in memtype.h. It also moves for each change to a cache whose log has a
      * reader. */
     _Alignas(64) _Atomic uint64_t event_count;

@@ -98,6 +98,8 @@ MT_IN_HOOK __attribute__((used)) long mt_hook(long number, const long args[6])
     /* On aarch64 all of syscall() comes here. A call that sleeps must not count as in flight. */
     if (!mt_is_hooked_call(number))
         return mt_raw_call(number, args[0], args[1], args[2], args[3], args[4], args[5]);
+    if (number == SYS_mmap)
+        atomic_fetch_add(&mt_events.mmaps, 1);
     mt_effect effect;
     mt_effect_of(number, args, &effect);
     if (number == SYS_mremap && grew_in_place(args, &effect))

@@ -132,25 +132,6 @@ mt_inline int detect_in_front(mt_cache *cache, uint64_t address, uint64_t nbytes
     return MEMTYPE_OK;
 }
 
-mt_inline bool give_recent(mt_recent *recent, memtype_info *out)
-{
-    if (mt_unlikely(mt_load(recent->record->version) != recent->version))
-        return false;
-    mt_bump(recent->count);
-    *out = recent->info;
-    return true;
-}
-
-static __attribute__((noinline)) int detect_before_start(mt_cache *cache, uint64_t address,
-                                                         uint64_t nbytes, memtype_info *out,
-                                                         mt_recent *recent)
-{
-    return mt_is_host_before_start(cache, MT_BARE_ADDRESS, mt_load(recent->record->value)) &&
-                   give_recent(recent, out)
-               ? MEMTYPE_OK
-               : detect_in_full(cache, address, nbytes, out);
-}
-
 /* Each front table gets its own copy of the code. A loop over them would add a dependent load. */
 static __attribute__((noinline)) int detect_in_fronts(mt_cache *cache, uint64_t address,
                                                       uint64_t nbytes, memtype_info *out,
@@ -174,10 +155,12 @@ static int api_detect(mt_cache *cache, uint64_t address, uint64_t nbytes, memtyp
     uint64_t offset = address - recent->info.base;
     if (offset < recent->info.size && mt_likely(nbytes <= recent->info.size - offset)) {
         uint64_t value = mt_load(recent->record->value);
-        if (mt_likely(is_plainly_true(cache, address, value)) && give_recent(recent, out))
+        if (mt_likely(is_plainly_true(cache, address, value)) &&
+            mt_likely(mt_load(recent->record->version) == recent->version)) {
+            mt_bump(recent->count);
+            *out = recent->info;
             return MEMTYPE_OK;
-        if (mt_load(mt_load(cache->activity)->is_off))
-            return detect_before_start(cache, address, nbytes, out, recent);
+        }
     }
     return detect_in_fronts(cache, address, nbytes, out, lane);
 }

@@ -10,7 +10,7 @@ more, managed and registered memory, VMM chunks once their access is set, and ho
 
 Shared /dev/zero mappings are always checked, because the driver keeps small pinned blocks in them.
 All hits are checked if a test call of cuDeviceGetAttribute does not move the count, or if another
-library replaces our hook. Before CUDA starts, a host hit only asks whether it has started.
+library replaces our hook. Before CUDA starts, a host hit at most asks whether it has started.
 """
 
 import mmap

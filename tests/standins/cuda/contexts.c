@@ -20,6 +20,13 @@ static int attributes[256] = {
 
 context *current(void) { return depth ? stack[depth - 1] : NULL; }
 
+/* The driver maps a new context's buffers. */
+static void begin_context(void)
+{
+    enter_kernel();
+    munmap(own_mmap(NULL, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 4096);
+}
+
 /* Destroys a context. Its memory is released with no call to a free function. */
 static void end(context *gone)
 {
@@ -100,7 +107,7 @@ API(cuDevicePrimaryCtxRetain, STARTED, context **out, int device)
     CHECK(device);
     primary[device].references++;
     if (!primary[device].active)
-        enter_kernel();
+        begin_context();
     primary[device].active = true;
     return *out = &primary[device], OK;
 }
@@ -131,7 +138,7 @@ API(cuCtxCreate, STARTED, context **out, void *parameters, unsigned flags, int d
 {
     (void)parameters, (void)flags;
     CHECK(device);
-    enter_kernel();
+    begin_context();
     *out = stack[depth++] = malloc(sizeof(context));
     **out = (context){.device = device, .active = true};
     return OK;

@@ -99,17 +99,28 @@ def test_a_guard_on_an_allocation_that_only_c_has_seen(session, cache, queries):
     assert len(queries) == 1
 
 
-def test_host_hits_before_cuda_starts_are_not_checked_and_see_a_later_pin():
-    run_python("""
-import mmap, memtype
-from memtype._vendors.cuda import api
+@pytest.mark.parametrize("slot", ["counted", "bypassed"])
+@pytest.mark.parametrize("buffer", ["data", "address, 8"])
+def test_host_hits_before_cuda_starts_are_not_checked_and_see_a_later_pin(buffer, slot):
+    run_python(f"""
+import ctypes, mmap, memtype
+from memtype._vendors.cuda import _ioctl, api
 cache, data = memtype.Cache(drivers=["cuda", "host"]), mmap.mmap(-1, 4096, mmap.MAP_PRIVATE)
-address = memtype.extent(data)[0]
-assert {cache.detect(data).type.name for _ in range(100)} == {"HOST"}
-assert cache.stats().checks == 0 and not api.started()
+address, libc = memtype.extent(data)[0], ctypes.CDLL(None)
+cache.detect({buffer})
+if {slot == "bypassed"}:
+    for name in ("ioctl", "mmap", "mmap64"):
+        for slot in _ioctl.find_slots(api.LIBRARY, name):
+            assert not libc.mprotect(ctypes.c_void_p(slot & -4096), 4096, 3)
+            real = ctypes.cast(getattr(libc, name), ctypes.c_void_p)
+            ctypes.c_void_p.from_address(slot).value = real.value
+checks = cache.stats().checks
+assert not api.started()
+assert {{cache.detect({buffer}).type.name for _ in range(100)}} == {{"HOST"}}
+assert cache.stats().checks == checks
 with api.primary_context(0):
     api.call("cuMemHostRegister", address, 4096, 0)
-assert cache.detect(data).type.name == "PINNED"
+assert cache.detect({buffer}).type.name == "PINNED"
 """)
 
 
@@ -138,7 +149,6 @@ ctypes.c_void_p.from_address(slot).value = ctypes.cast(slow_ioctl, ctypes.c_void
 def pin():
     with api.primary_context(0):
         api.call("cuMemHostRegister", host, 1, 0)
-        api.call("cuMemHostUnregister", host)
 
 api.start()
 api.call("cuCtxSetCurrent", api.call("cuDevicePrimaryCtxRetain", 0))
@@ -167,4 +177,6 @@ for ask in [
     threading.Timer(0.02, may_return.set).start()
     assert ask()
     pinning.join()
+    # Not beside `ask`: slow_ioctl needs the GIL under the driver's lock, as no real call does.
+    api.call("cuMemHostUnregister", host)
 """)
