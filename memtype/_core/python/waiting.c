@@ -321,7 +321,8 @@ int mt_wait(mt_waiter *waiter, const mt_buffer *buffer, uint32_t kind)
 static PyObject *wait_from_python(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *object, *info;
-    mt_waiter waiter = mt_waiter_for(NULL, true);
+    mt_waiter waiter;
+    mt_begin_waiting(&waiter, NULL, true);
     if (!PyArg_ParseTuple(args, "OO!OO&", &object, mt_info_type, &info, &waiter.how, mt_as_u64,
                           &waiter.deadline))
         return NULL;

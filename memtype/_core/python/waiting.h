@@ -23,9 +23,11 @@ typedef struct {
     } streams[MT_STREAMS_REMEMBERED]; /* the last ones that have been waited for */
 } mt_waiter;
 
-static inline mt_waiter mt_waiter_for(PyObject *how, bool blocks)
+/* An initializer would also zero `streams`, which is too slow for every hit. */
+static inline void mt_begin_waiting(mt_waiter *waiter, PyObject *how, bool blocks)
 {
-    return (mt_waiter){.how = how, .blocks = blocks};
+    __builtin_memset(waiter, 0, offsetof(mt_waiter, streams));
+    waiter->how = how, waiter->blocks = blocks;
 }
 
 /* Whether a bare address of this type waits for the frameworks' current streams. */

@@ -54,7 +54,8 @@ void rg_take_back(PyObject *leases, PyCFunction exit)
  * registration runs beside that work. `buffer` is NULL for a bare address. */
 static PyObject *after_work(Lease *lease, const mt_buffer *buffer, PyObject *wait, how way)
 {
-    mt_waiter waiter = mt_waiter_for(wait, way != TRY);
+    mt_waiter waiter;
+    mt_begin_waiting(&waiter, wait, way != TRY);
     int ready = rg_cache->buffers->wait(&waiter, buffer, lease->record.answer.kind);
     rg_count_wait(lease->base->registry, &waiter);
     if (mt_likely(ready > 0))

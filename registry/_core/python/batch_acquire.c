@@ -218,7 +218,8 @@ bool rg_acquire_rows(Batch *self, PyObject *names, PyObject *hint)
 /* One waiter serves the whole batch, so each stream is waited for once. */
 bool rg_wait_for_rows(Batch *self, PyObject *wait)
 {
-    mt_waiter waiter = mt_waiter_for(wait, true);
+    mt_waiter waiter;
+    mt_begin_waiting(&waiter, wait, true);
     int ready = self->count ? 1 : rg_cache->buffers->wait(&waiter, NULL, 0); /* checks `wait` */
     const Group *group = self->groups; /* NULL if the rows have only been read */
     for (size_t row = 0; ready > 0 && row < self->count;
