@@ -275,10 +275,11 @@ bool mt_buffer_whole(PyObject *owner, mt_range *out)
 }
 
 /* An object that cannot be read any more has given its memory up. */
-static int points_at(PyObject *object, uint64_t address, uint64_t nbytes)
+static int points_at(PyObject *object, PyObject *storage, uint64_t address, uint64_t nbytes)
 {
     mt_array now;
-    if (!mt_array_read(object, MT_NEED_SPAN, &now))
+    if (!mt_read_torch_again(object, storage, &now) &&
+        !(mt_may_ask_python() && mt_array_read(object, MT_NEED_SPAN, &now)))
         return mt_may_ask_python() ? 0 : -1;
     return mt_contains((mt_range){now.buffer.view.address, now.buffer.view.nbytes}, address,
                        nbytes);
@@ -286,11 +287,8 @@ static int points_at(PyObject *object, uint64_t address, uint64_t nbytes)
 
 int mt_buffer_in_place(PyObject *owner, uint64_t address, uint64_t nbytes)
 {
-    PyObject *object = mt_followed(owner);
-    if (object && (!nbytes || mt_tensor_stays(object, mt_exporter(owner), address, nbytes)))
-        return 1;
-    if (object)
-        return mt_may_ask_python() ? points_at(object, address, nbytes) : -1;
+    if (mt_followed(owner))
+        return nbytes ? points_at(mt_followed(owner), mt_exporter(owner), address, nbytes) : 1;
     mt_range owned;
     owner = mt_exporter(owner);
     if (mt_buffer_whole(owner, &owned) && mt_contains(owned, address, nbytes))

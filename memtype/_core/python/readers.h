@@ -59,9 +59,9 @@ bool mt_prepare_torch(PyObject *tensor, mt_route *route);
 const dl_exchange *mt_exchange_in(PyObject *table); /* NULL, with no exception, if there is none */
 /* The storage's memory, without copying it. False, perhaps with an exception, for other tensors. */
 bool mt_copy_on_write_range(PyObject *tensor, const mt_route *route, mt_range *out);
-/* True if `object` is a tensor that still has these bytes of `storage`. False, perhaps with an
- * exception, means only that it must be read again. */
-bool mt_tensor_stays(PyObject *object, PyObject *storage, uint64_t address, uint64_t nbytes);
+/* The span of a tensor that still lies in the storage that a view.owner holds. This spares asking
+ * the tensor for its storage. It declines anything else, as a reader does. */
+bool mt_read_torch_again(PyObject *object, PyObject *storage, mt_array *out);
 bool mt_exported_tensor_has_moved(PyObject *capsule); /* takes the base of any numpy array */
 bool mt_is_torch_storage(PyObject *object);
 bool mt_storage_range(PyObject *storage, mt_range *out);

@@ -117,37 +117,35 @@ static bool hold(PyObject *object, PyObject *storage, const dl_tensor *tensor, m
     return (out->buffer.view.owner = PyTuple_Pack(2, storage, object));
 }
 
-bool mt_read_torch(PyObject *object, const mt_route *route, mt_need need, mt_array *out)
+/* Reads a tensor that must lie in `storage`. */
+static bool read_in(PyObject *storage, PyObject *object, const mt_route *route, mt_need need,
+                    mt_array *out)
 {
     mt_range owned;
     dl_tensor tensor;
-    PyObject *storage = route->get_storage(object, NULL);
     /* Describe the tensor after the calls that may run Python, because the description points into
      * the tensor. */
-    bool read = storage && mt_storage_range(storage, &owned) &&
-                (need == MT_NEED_SPAN || has_no_lazy_bits(object)) &&
-                !route->describe_tensor(object, &tensor) && dl_has_whole_bytes(&tensor) &&
-                !dl_data_is_handle(&tensor) &&
-                (out->layout = mt_dlpack_layout(&tensor), mt_measure_array(out)) &&
-                mt_lies_in(out, owned) &&
-                (need == MT_NEED_SPAN || hold(object, storage, &tensor, out));
+    return mt_storage_range(storage, &owned) &&
+           (need == MT_NEED_SPAN || has_no_lazy_bits(object)) &&
+           !route->describe_tensor(object, &tensor) && dl_has_whole_bytes(&tensor) &&
+           !dl_data_is_handle(&tensor) &&
+           (out->layout = mt_dlpack_layout(&tensor), mt_measure_array(out)) &&
+           mt_lies_in(out, owned) && (need == MT_NEED_SPAN || hold(object, storage, &tensor, out));
+}
+
+bool mt_read_torch(PyObject *object, const mt_route *route, mt_need need, mt_array *out)
+{
+    PyObject *storage = route->get_storage(object, NULL);
+    bool read = storage && read_in(storage, object, route, need, out);
     Py_XDECREF(storage);
     return read;
 }
 
-/* It does not ask the tensor for its storage, which would double the cost. If the storage that is
- * held still has the bytes, it does not matter through which storage the tensor points at them. */
-bool mt_tensor_stays(PyObject *object, PyObject *storage, uint64_t address, uint64_t nbytes)
+bool mt_read_torch_again(PyObject *object, PyObject *storage, mt_array *out)
 {
     mt_route route = mt_route_of(object);
-    mt_range owned, now;
-    mt_layout layout;
-    dl_tensor tensor;
     return route.read == mt_read_torch && mt_is_torch_storage(storage) &&
-           mt_storage_range(storage, &owned) && mt_contains(owned, address, nbytes) &&
-           !route.describe_tensor(object, &tensor) && dl_has_whole_bytes(&tensor) &&
-           (layout = mt_dlpack_layout(&tensor), mt_measure(&layout, &now.start, &now.size)) &&
-           mt_contains(now, address, nbytes);
+           read_in(storage, object, &route, MT_NEED_SPAN, out);
 }
 
 /* numpy.from_dlpack(tensor) keeps only the tensor's export, and torch has no call that leads from
