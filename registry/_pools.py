@@ -60,7 +60,7 @@ def join(
     rows: Sequence[Range],
     buffers: Sequence[Any],
     traits: Traits,
-    detect: Callable[[Any], MemInfo] | None,
+    detect: Callable[[int], MemInfo] | None,
 ) -> list[Range | None]:
     """For each row, the range to register for it: None if the row is empty.
 
@@ -83,7 +83,7 @@ def join(
             joins = (
                 detect is not None
                 and start - pool[1] < GPU_PADDING
-                and _are_neighbours(buffers[last], pool[1], buffers[row], start, detect)
+                and _are_neighbours(buffers[last], pool[1], start, detect)
             )
         if pool is None or not joins:
             pools.append(pool := [start, start])
@@ -93,13 +93,11 @@ def join(
     return [(pool[0], pool[1]) if pool else None for pool in pool_of]
 
 
-def _are_neighbours(
-    lower: Any, end: int, upper: Any, start: int, detect: Callable[[Any], MemInfo]
-) -> bool:
-    """Whether one registration can cover both buffers, with nothing but padding between them."""
+def _are_neighbours(lower: Any, end: int, start: int, detect: Callable[[int], MemInfo]) -> bool:
+    """Whether one registration can reach from the end of `lower` to `start`, over padding only."""
     if end != start and start % SMALLEST_BLOCK:
         return False
-    a, b = detect(lower), detect(upper)
+    a, b = detect(end - 1), detect(start)
     if (a.type, a.backend, a.device, a.origin) != (b.type, b.backend, b.device, b.origin):
         return False
     if a.type is not MemType.HOST and a.origin is not Origin.VMM and a.base != b.base:

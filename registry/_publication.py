@@ -28,9 +28,8 @@ class Terms(NamedTuple):
     def read(self, rows: Any, names: tuple[str, ...] | None) -> _core.Batch:
         return _core.read_rows(self.registry, rows, names, self.access, self.hint, self.span)
 
-    def detect(self, buffer: Any) -> MemInfo:
-        arguments = buffer if isinstance(buffer, tuple | list) else (buffer,)
-        return self.cache.detect(*arguments, hint=self.hint)
+    def detect(self, address: int) -> MemInfo:
+        return self.cache.detect(address, 1, hint=self.hint)
 
 
 class Publication(Leases[Handle]):
