@@ -8,6 +8,10 @@ which is wrong as soon as the memory is re-allocated, or per transfer: all buffe
 one call for each. On an NVIDIA GPU the table is given for device memory too; add
 cuda_copy and cuda_ipc to UCX_TLS, and cuda to UCX_MODULES. With all of its modules loaded, NIXL's
 wheel can crash in libnl when the process exits, with or without memtype.
+
+Where UCX has a device, such as a NIC or a GPU, each of our registrations is also taken out of UCX's
+own cache. Plain NIXL's stay in it, open to peers, and serve its next ones. So on a machine with
+such a device the row of re-allocated weights costs us more than it does with the command above.
 """
 
 import argparse
