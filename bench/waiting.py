@@ -3,8 +3,8 @@
 python -m bench.waiting [--quick]      (needs an NVIDIA GPU, and torch or CuPy)
 
 Most of the cost is the driver's cuStreamQuery. With driver 580, that call and synchronize() both
-take over a microsecond longer from a memset until the next device synchronisation. No memset is
-made here.
+take over a microsecond longer from a memset until the next device synchronisation. A sum makes one,
+so the last rows, which follow a sum, show that cost.
 """
 
 import argparse
@@ -70,10 +70,15 @@ def main() -> None:
     calls = 100 if parser.parse_args().quick else 3000
     columns = "Hit, `wait=False`", "Waiting adds", "`synchronize()` adds"
     header("An idle stream: ns a call", "Stream", "Lease on", *columns)
+    used = []
     for name, array, current_stream, side in frameworks():
+        used.append((name, array, current_stream))
         for stream, entered in (("default", contextlib.nullcontext()), ("side", side)):
             with entered:
                 measure(f"{name}, {stream}", array, current_stream, calls)
+    for name, array, current_stream in used:
+        array.sum().item()
+        measure(f"{name}, default, after a sum", array, current_stream, calls)
 
 
 if __name__ == "__main__":
