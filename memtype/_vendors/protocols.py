@@ -212,6 +212,9 @@ class Pinning(Protocol):
     def current_device(self) -> int:
         """The calling thread's device, or 0. Starts the runtime, or raises UnavailableError."""
 
+    def is_pinned(self, address: int) -> bool:
+        """Whether anyone has pinned the byte at a host address."""
+
     def pin(self, address: int, nbytes: int, device: int, read_only: bool = False) -> bool:
         """Pins a range for every device. False if someone has pinned a part of it already."""
 

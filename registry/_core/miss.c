@@ -77,7 +77,7 @@ static bool is_acceptable(rg_registry *registry, const rg_request *request, rg_c
 }
 
 /* A region stays inside its answer, and the cache may hold one buffer of host memory as several
- * entries. So where a whole keep or array is to be one region, ask about all of it. */
+ * entries. So where a whole keep, array or run of rows is to be one region, ask about all of it. */
 static bool identify_whole(rg_registry *registry, rg_request *request, rg_call *call)
 {
     if (!(registry->registrar.flags & (MEMTYPE_EXACT | MEMTYPE_NO_OVERLAP)) ||
@@ -88,8 +88,12 @@ static bool identify_whole(rg_registry *registry, rg_request *request, rg_call *
         mt_intervals_next(&registry->keeps.live, NULL, request->first, request->last);
     rg_span whole = kept ? (rg_span){kept->first, kept->last} : request->owner;
     rg_unlock(registry);
-    if (!kept && !(whole.last && rg_forbids_overlap(registry)))
-        return true;
+    if (!kept && !(whole.last && rg_forbids_overlap(registry))) {
+        whole.first = request->first;
+        whole.last = request->run_last < whole.last ? request->run_last : whole.last;
+        if (!registry->settings.holds_owner || whole.last <= request->last)
+            return true;
+    }
     mt_answer answer;
     struct _object *error = NULL;
     int status = rg_cache->identify(registry->cache, whole.first, whole.last, &answer, &error);

@@ -44,8 +44,9 @@ static rg_span in_pages(const rg_registry *registry, rg_span span)
 static uint64_t widest(const rg_registry *registry)
 {
     const rg_settings *settings = &registry->settings;
-    uint64_t limit =
-        lower(lower(settings->most_idle.bytes, settings->most_idle.memory), settings->most_locked);
+    uint64_t limit = settings->most_locked;
+    if (!settings->holds_owner) /* whose regions are idle only in a keep, where they do not count */
+        limit = lower(limit, lower(settings->most_idle.bytes, settings->most_idle.memory));
     return registry->registrar.max_size ? lower(limit, registry->registrar.max_size) : limit;
 }
 

@@ -1,12 +1,12 @@
 """Host memory pinned for fast copies to and from a GPU."""
 
+import bisect
 import contextlib
 import os
 import threading
 import time
 from dataclasses import dataclass, field
-
-from sortedcontainers import SortedDict
+from operator import attrgetter
 
 from memtype import Cache, DriverError, Guard, MemInfo, UnavailableError
 from memtype.support import GpuName, Pinning, pinning_vendors, readonly, vendor, vouch
@@ -19,6 +19,7 @@ from registry.registrars._shared import CPU_TYPES
 BACKENDS = pinning_vendors()
 PATIENCE = 2.0
 """How many seconds to wait for other threads to release a pin that is in the way."""
+_start = attrgetter("start")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,8 +34,8 @@ class Pin:
     """Whether they are mapped for reading only."""
     array: tuple[int, int] = field(repr=False)
     """The address and size of the whole array that they lie in."""
-    cache: Cache | None = field(repr=False)
-    """What can tell whether their pages have been replaced."""
+    caches: tuple[Cache, ...] = field(repr=False)
+    """Any of these that is open can tell whether their pages have been replaced."""
 
 
 class GpuHost:
@@ -56,7 +57,7 @@ class GpuHost:
     alignment = 1
     exact = True
     holds_owner = True
-    _cache: Cache | None = None
+    _caches: tuple[Cache, ...] = ()
 
     def __init__(self, backend: GpuName | None = None, *, device: int | None = None) -> None:
         if backend is not None and backend not in BACKENDS:
@@ -79,28 +80,42 @@ class GpuHost:
 
     def _serve(self, registry: Registry) -> None:
         """Each registry that is made with this registrar calls this."""
-        self._cache = registry._cache
+        self._caches = tuple(c for c in {*self._caches, registry._cache} if not c._closed)
 
     def register(self, address: int, nbytes: int, info: MemInfo, access: Access) -> Pin:
         writes = bool(access & (Access.WRITE | Access.REMOTE_WRITE))
         read_only = not writes and readonly(address, nbytes)
         array = (info.base, info.size) if info.size else (address, nbytes)
-        handle = Pin(address, nbytes, writes, read_only, array, self._cache)
+        handle = Pin(address, nbytes, writes, read_only, array, self._caches)
         copied = watch_for_copies(address, nbytes)
-        deadline = time.monotonic() + PATIENCE
-        while run := locked(self._pins.lock, self._pins.add, handle, self._device):
-            if not run.ended.wait(deadline - time.monotonic()):
-                raise RegistrationError(
-                    f"The {nbytes} bytes at {address:#x} overlap a pin of {run.end - run.start} "
-                    f"bytes at {run.start:#x} that is in use. The driver cannot extend a pin while "
-                    "other threads may be copying from it. Release its leases first, or hold "
-                    "`reg.keep(array)` on the whole array round them all."
-                )
-        self.copied_bytes += copied() if copied else 0
+        try:
+            self._add(handle)
+            self.copied_bytes += copied() if copied else 0
+        except BaseException:  # such as a signal handler's, once the pin has been made
+            if handle in self._pins.live:
+                self.deregister(handle)
+            raise
         return handle
 
+    def _add(self, handle: Pin) -> None:
+        deadline = time.monotonic() + PATIENCE
+        while run := locked(self._pins.lock, self._pins.add, handle, self._device):
+            if not run.wait_for_end(deadline - time.monotonic()):
+                raise RegistrationError(
+                    f"The {handle.nbytes} bytes at {handle.address:#x} overlap a pin of "
+                    f"{run.end - run.start} bytes at {run.start:#x} that is in use. The driver "
+                    "cannot extend a pin while other threads may be copying from it. Release its "
+                    "leases first, or hold `reg.keep(array)` on the whole array round them all."
+                )
+
     def deregister(self, handle: Pin) -> None:
-        locked_or_postponed(self._pins.lock, self._pins.remove, handle)
+        try:
+            locked_or_postponed(self._pins.lock, self._pins.remove, handle)
+        finally:
+            # Finish what a signal handler has interrupted. A pin that stayed would send old bytes
+            # once its address was used again.
+            if handle in self._pins.live:
+                locked_or_postponed(self._pins.lock, self._pins.finish_removing, handle)
 
 
 @dataclass(eq=False)
@@ -111,10 +126,19 @@ class _Run:
     end: int
     members: list[Pin]
     device: int
-    writable: bool
     guard: Guard | None
     """None if its pages cannot be watched."""
-    ended: threading.Event = field(default_factory=threading.Event)
+    writable: bool = True
+
+    def __post_init__(self) -> None:
+        # Locked until the run ends. An Event would deadlock if a finalizer set it inside `wait`.
+        self.standing = threading.Lock()
+        self.standing.acquire()
+
+    def wait_for_end(self, seconds: float) -> bool:
+        if ended := self.standing.acquire(timeout=max(seconds, 0)):
+            self.standing.release()
+        return ended
 
     @property
     def is_stale(self) -> bool:
@@ -144,8 +168,8 @@ class _Pins:
     def reset(self) -> None:
         # Held across the driver's calls: between unpin and pin, the range must not look free.
         self.lock = threading.Lock()
-        self._live: set[Pin] = set()
-        self._runs: SortedDict[int, _Run] = SortedDict()
+        self.live: set[Pin] = set()
+        self._runs: list[_Run] = []  # in order; a plain list, which no interrupt can tear
 
     def add(self, handle: Pin, device: int) -> _Run | None:
         """Pins a handle's bytes, or else returns a run that must end first."""
@@ -161,7 +185,7 @@ class _Pins:
         old = [] if shared else self._runs_at(handle, touching=alone)
         others = [member for run in old for member in run.members]
         try:
-            self._live.add(handle)
+            self.live.add(handle)
             if shared:
                 shared.members.append(handle)
                 return None
@@ -173,31 +197,36 @@ class _Pins:
                 self._pin([handle], device)
             self._restore(others, device)
         except BaseException:
-            if handle in self._live:
-                self.remove(handle)
+            self.finish_removing(handle)
             self._restore(others, device)
             raise
         return None
 
     def remove(self, handle: Pin) -> None:
-        if handle not in self._live:
+        if handle not in self.live:
             raise ValueError(f"{handle} is not registered in this process.")
-        self._live.remove(handle)
+        self.finish_removing(handle)
+
+    def finish_removing(self, handle: Pin) -> None:
+        """Safe to repeat. The handle stays in `live` until it is done."""
+        if handle not in self.live:
+            return
         for run in self._runs_at(handle):
-            run.members = [member for member in run.members if member in self._live]
+            run.members = [member for member in run.members if member is not handle]
             if run.members and not run.is_stale and not _is_only_thread():
                 continue
             needed = [_bounds(group) for group in _groups(run.members, touching=True)]
             if needed != [(run.start, run.end)]:
                 self._unpin(run)
                 self._restore(run.members, run.device)
+        self.live.remove(handle)
 
     def _runs_at(self, handle: Pin, touching: bool = False) -> list[_Run]:
         """The runs that a handle overlaps and, with `touching`, those that it would join."""
         start, end = _bounds([handle])
         found = []
-        for run in map(self._runs.get, self._runs.irange(maximum=end, reverse=True)):
-            if run.end < start:
+        for index in reversed(range(bisect.bisect(self._runs, end, key=_start))):
+            if (run := self._runs[index]).end < start:
                 break
             overlaps = run.start < end and start < run.end
             if overlaps or (touching and any(_may_join(handle, pin) for pin in run.members)):
@@ -207,24 +236,38 @@ class _Pins:
     def _pin(self, members: list[Pin], device: int) -> bool:
         """Pins the union of `members`. False if another pin is in the way."""
         start, end = _bounds(members)
-        writes, writable = any(member.writes for member in members), True
-        guard = members[0].cache and vouch(members[0].cache, start, end - start)
+        if self._calls.is_pinned(start):
+            return False
+        cache = next((cache for cache in members[0].caches if not cache._closed), None)
+        guard = cache and vouch(cache, start, end - start)
+        run = _Run(start, end, members, device, guard if isinstance(guard, Guard) else None)
+        # Enter it first, or an interrupt could lose the pin. Nobody else's starts here, so it does
+        # no harm to unpin a run that was never pinned.
+        bisect.insort(self._runs, run, key=_start)
+        try:
+            ours = self._ask_driver(run)
+        except (DriverError, MemoryError):
+            self._forget(run)
+            raise
+        if not ours:
+            self._forget(run)
+        return ours
+
+    def _ask_driver(self, run: _Run) -> bool:
+        start, nbytes = run.start, run.end - run.start
+        writes = any(member.writes for member in run.members)
         try:
             try:
-                ours = self._calls.pin(start, end - start, device)
+                return self._calls.pin(start, nbytes, run.device)
             except DriverError:
                 if writes:
                     raise
                 # A read-only pin is only a fallback: it would break other code's copies into
                 # writable memory.
-                writable = False
-                ours = self._calls.pin(start, end - start, device, read_only=True)
+                run.writable = False
+                return self._calls.pin(start, nbytes, run.device, read_only=True)
         except DriverError as error:
-            raise DriverError(f"{error}. {why_no_pages(start, end - start, writes)}") from None
-        if ours:
-            watched = guard if isinstance(guard, Guard) else None
-            self._runs[start] = _Run(start, end, members, device, writable, watched)
-        return ours
+            raise DriverError(f"{error}. {why_no_pages(start, nbytes, writes)}") from None
 
     def _try_pin(self, members: list[Pin], device: int) -> bool:
         with contextlib.suppress(DriverError):
@@ -242,8 +285,11 @@ class _Pins:
 
     def _unpin(self, run: _Run) -> None:
         self._calls.unpin(run.start, run.device)
-        del self._runs[run.start]
-        run.ended.set()
+        self._forget(run)
+
+    def _forget(self, run: _Run) -> None:
+        del self._runs[bisect.bisect_left(self._runs, run.start, key=_start)]
+        run.standing.release()
 
 
 def _bounds(members: list[Pin]) -> tuple[int, int]:

@@ -55,6 +55,26 @@ def at_line(number, interruption):
         sys.settrace(None)
 
 
+def interrupted(number, error, work):
+    """Raises `error` at the nth point in the registrar where a signal handler can: as a function
+    begins, or a C call returns. False if there were fewer."""
+    points = itertools.count()
+
+    def profile(frame, event, _):
+        inside = "registry/registrars" in frame.f_code.co_filename
+        if inside and event in ("call", "c_return") and next(points) == number:
+            raise error
+
+    sys.setprofile(profile)
+    try:
+        work()
+    except error:
+        return True
+    finally:
+        sys.setprofile(None)
+    return next(points) > number
+
+
 class Contract:
     replacements = REPLACEMENTS
 

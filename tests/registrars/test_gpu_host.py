@@ -1,19 +1,21 @@
 import ctypes
+import itertools
 import mmap
 import random
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
 
-from memtype import DriverError, MemInfo, MemType
+from memtype import Cache, DriverError, MemInfo, MemType
 from memtype._vendors.cuda import api, pinning
 from memtype._vendors.cuda.api import call
 from registry import Access, RegistrationError, Registry
 from registry.registrars import GpuHost, _gpu_host
 from tests.helpers import PAGE, libc, map_pages, run_python
-from tests.registrars.contract import Contract, scramble
+from tests.registrars.contract import Contract, interrupted, scramble
 from tests.registrars.gpu import allocated, attribute, is_pinned, through_the_gpu
 from tests.standins import cuda as standin
 
@@ -164,6 +166,19 @@ def test_a_lease_waits_for_another_threads_pin_to_end(reg, other_thread):
 def test_beside_another_thread_the_rows_of_a_batch_may_overlap(reg, other_thread):
     pool = np.ones(40_000, np.uint8)
     with reg.acquire_many([pool[:100], pool[10_000:], pool[:20_000]]):
+        assert through_the_gpu(pool.ctypes.data, pool.nbytes) == pool.tobytes()
+
+
+@pytest.mark.parametrize(("max_bytes", "split"), [(0, False), (15_000, False), (None, True)])
+def test_nothing_cuts_a_batchs_pin_short(cache, other_thread, max_bytes, split):
+    memory = mmap.mmap(-1, 8 * PAGE, flags=mmap.MAP_PRIVATE)
+    if split:
+        memory.madvise(mmap.MADV_DONTDUMP, 4 * PAGE, 4 * PAGE)  # makes it two mappings
+    pool = np.frombuffer(memory, np.uint8)
+    with (
+        Registry(GpuHost(), cache=cache, max_bytes=max_bytes) as reg,
+        reg.acquire_many(np.array_split(pool, 3)),
+    ):
         assert through_the_gpu(pool.ctypes.data, pool.nbytes) == pool.tobytes()
 
 
@@ -342,6 +357,64 @@ def test_a_failed_pin_leaves_the_one_that_it_overlaps(pages, alone):
         pin(*pages.part(2, 8))
     assert is_pinned(pages.address) and not is_pinned(pages.part(4, 5)[0])
     GpuHost().deregister(held)
+
+
+@pytest.mark.filterwarnings("ignore:Exception ignored (in|while closing).*generator")
+@pytest.mark.parametrize("neighbour", ["none", "ours", "foreign"])
+def test_an_interrupt_anywhere_leaves_nothing_pinned(pages, alone, neighbour):
+    registrar, info = GpuHost(), MemInfo(MemType.HOST)
+
+    def work():
+        registrar.deregister(registrar.register(*pages.part(0, 4), info, RW))
+
+    leaks = 0
+    for number in itertools.count():
+        if neighbour == "foreign":
+            call("cuMemHostRegister", *pages.part(0, 2), 0)
+        held = pin(*pages.part(2, 8)) if neighbour == "ours" else None
+        reached = interrupted(number, KeyboardInterrupt, work)
+        if held:
+            registrar.deregister(held)
+        if neighbour == "foreign":
+            call("cuMemHostUnregister", pages.address)  # raises if it has been undone
+        leaks += GpuWire().holds(*pages.range)
+        # Only as `deregister` begins can nothing be done. A registry holds signals back there.
+        for handle in [each for each in registrar._pins.live if each.address == pages.address]:
+            registrar.deregister(handle)
+        assert not GpuWire().holds(*pages.range)
+        if not reached:
+            break
+    assert number > 30 and leaks <= 1
+
+
+@pytest.mark.timeout(60, method="thread")
+def test_a_finalizer_may_end_the_pin_that_its_thread_waits_for(pages, other_thread, monkeypatch):
+    monkeypatch.setattr(_gpu_host, "PATIENCE", 0.01)
+
+    def profile(frame, event, _):
+        if held and not next(countdown):
+            GpuHost().deregister(held.pop())
+
+    for number in itertools.count():
+        held, countdown = [pin(*pages.part(0, 4))], itertools.count(-number)
+        sys.setprofile(profile)
+        try:
+            GpuHost().deregister(pin(*pages.part(2, 6)))
+        except RegistrationError:
+            break
+        finally:
+            sys.setprofile(None)
+    for handle in held:
+        GpuHost().deregister(handle)
+    assert number > 30 and not GpuWire().holds(*pages.range)
+
+
+def test_a_registrar_outlasts_the_cache_of_one_of_its_registries(wire, reg):
+    with Cache() as other:
+        Registry(wire.registrar, cache=other).close()
+    array = np.ones(PAGE)
+    with reg.acquire(array):
+        assert is_pinned(array.ctypes.data)
 
 
 def test_bad_arguments():

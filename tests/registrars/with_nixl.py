@@ -4,7 +4,6 @@ import ctypes
 import itertools
 import multiprocessing
 import random
-import sys
 from pathlib import Path
 
 import nixl_cu13
@@ -20,7 +19,7 @@ from registry.registrars import Nixl
 from registry.registrars._nixl import cuda_ipc, ucx
 from tests.helpers import PAGE
 from tests.registrars.agents import READ, Spy, mock_agent, move, new_agent, noise
-from tests.registrars.contract import Contract, contents
+from tests.registrars.contract import Contract, contents, interrupted
 from tests.registrars.gpu import CHUNK, Chunks, is_pinned
 from tests.standins import cuda as standin
 
@@ -166,26 +165,6 @@ def test_a_refusal_evicts_idle_regions(agent, cache, pages):
         reg.acquire(*pages.part(0, 1)).release()
         reg.acquire(*pages.part(6, 7), access=READ).release()
         assert reg.stats().evictions == 1
-
-
-def interrupted(number, error, work):
-    """Raises `error` at the nth point in the registrar where a signal handler can: as a function
-    begins, or a C call returns. False if there were fewer."""
-    points = itertools.count()
-
-    def profile(frame, event, _):
-        inside = "registry/registrars" in frame.f_code.co_filename
-        if inside and event in ("call", "c_return") and next(points) == number:
-            raise error
-
-    sys.setprofile(profile)
-    try:
-        work()
-    except error:
-        return True
-    finally:
-        sys.setprofile(None)
-    return next(points) > number
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])

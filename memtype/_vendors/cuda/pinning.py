@@ -20,6 +20,10 @@ def current_device() -> int:
     return api.current_device()
 
 
+def is_pinned(address: int) -> bool:
+    return bool(_allocation_end(address))
+
+
 def pin(address: int, nbytes: int, device: int, read_only: bool = False) -> bool:
     """Pins a range for every context. False if someone has pinned a part of it already."""
     flags = PORTABLE | (READ_ONLY if read_only else 0)
@@ -30,7 +34,7 @@ def pin(address: int, nbytes: int, device: int, read_only: bool = False) -> bool
             if error.code == api.OUT_OF_MEMORY:
                 raise MemoryError(f"{error}: too much host memory is pinned") from None
             # Pinning memory from cuMemHostAlloc fails too, but not with ALREADY_REGISTERED.
-            if error.code == ALREADY_REGISTERED or _allocation_end(address):
+            if error.code == ALREADY_REGISTERED or is_pinned(address):
                 return False
             raise
     return True

@@ -17,6 +17,10 @@ def current_device() -> int:
     return int(api.call("hipGetDevice"))
 
 
+def is_pinned(address: int) -> bool:
+    return bool(pointers.stamp(address))
+
+
 def pin(address: int, nbytes: int, device: int, read_only: bool = False) -> bool:
     """Pins a range for every device. False if someone has pinned a part of it already.
 
@@ -27,7 +31,7 @@ def pin(address: int, nbytes: int, device: int, read_only: bool = False) -> bool
         # HIP accepts a second pin of an address, and unpinning then ends the first. So check every
         # page for an existing pin.
         pages = range(address - address % mmap.PAGESIZE + mmap.PAGESIZE, end, mmap.PAGESIZE)
-        if any(map(pointers.stamp, (address, end - 1, *pages))):
+        if any(map(is_pinned, (address, end - 1, *pages))):
             return False
         try:
             api.call("hipHostRegister", address, nbytes, PORTABLE)
