@@ -114,9 +114,9 @@ def _describe_tensor(tensor: Any) -> Description:
         storage, shape = tensor.untyped_storage(), tuple(tensor.shape)
     except (RuntimeError, ValueError) as error:
         raise _no_memory(tensor) from error
-    if 0 in shape:
-        address, place = tensor.data_ptr(), _place(tensor)
-        return Description(address, 0, shape, owner=storage, dtype=tensor.dtype, place=place)
+    if 0 in shape:  # it is followed all the same, since it may be given elements later
+        found = Description(tensor.data_ptr(), 0, shape, dtype=tensor.dtype, place=_place(tensor))
+        return found._replace(owner=(storage, tensor), flags=Flag.CAN_MOVE)
     start, end = _memory(tensor, storage)
     if not start:
         raise ValueError(

@@ -175,6 +175,17 @@ def test_an_owner_that_gives_its_memory_up(reg, way):
     assert [lease.valid for lease in leases] == [False] * 4
 
 
+@pytest.mark.parametrize("length", [0, 512])
+def test_a_tensor_that_grows_in_its_storage_has_left_its_row(reg, length):
+    grown = tensor()[:length]
+    leases = [reg.acquire_many({"w": grown}), reg.acquire_many([grown])[0]]
+    leases += [reg.acquire(grown)] if length else []
+    segments = reg.acquire_many(memtype.segments(tensor()[::2]))
+    assert all(each.valid for each in (*leases, segments, segments[3]))
+    grown.resize_(1024)
+    assert not any(each.valid for each in leases)
+
+
 ON_A_GPU = {
     "torch": """
         import torch

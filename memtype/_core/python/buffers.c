@@ -275,23 +275,26 @@ bool mt_buffer_whole(PyObject *owner, mt_range *out)
 }
 
 /* An object that cannot be read any more has given its memory up. */
-static int points_at(PyObject *object, PyObject *storage, uint64_t address, uint64_t nbytes)
+static int points_at(PyObject *object, PyObject *storage, mt_range bytes, bool is_part)
 {
     mt_array now;
-    if (!mt_read_torch_again(object, storage, &now) &&
+    mt_route route = route_of(object);
+    if (!mt_read_torch_again(object, &route, storage, &now) &&
         !(mt_may_ask_python() && mt_array_read(object, MT_NEED_SPAN, &now)))
         return mt_may_ask_python() ? 0 : -1;
-    return mt_contains((mt_range){now.buffer.view.address, now.buffer.view.nbytes}, address,
-                       nbytes);
+    mt_range span = {now.buffer.view.address, now.buffer.view.nbytes};
+    return (!bytes.size || mt_contains(span, bytes.start, bytes.size)) &&
+           (is_part || span.size == bytes.size);
 }
 
-int mt_buffer_in_place(PyObject *owner, uint64_t address, uint64_t nbytes)
+int mt_buffer_in_place(PyObject *owner, uint64_t address, uint64_t nbytes, bool is_part)
 {
     if (mt_followed(owner))
-        return nbytes ? points_at(mt_followed(owner), mt_exporter(owner), address, nbytes) : 1;
+        return points_at(mt_followed(owner), mt_exporter(owner), (mt_range){address, nbytes},
+                         is_part);
     mt_range owned;
     owner = mt_exporter(owner);
-    if (mt_buffer_whole(owner, &owned) && mt_contains(owned, address, nbytes))
+    if (!nbytes || (mt_buffer_whole(owner, &owned) && mt_contains(owned, address, nbytes)))
         return 1;
     if (!mt_may_ask_python())
         return -1;

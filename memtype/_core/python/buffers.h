@@ -47,8 +47,9 @@ int mt_buffer_read(PyObject *object, mt_buffer *out);
 bool mt_buffer_whole(PyObject *owner, mt_range *out);
 
 /* For the view.owner of an MT_CAN_MOVE buffer: 1 if the object still has those bytes, 0 if not, -1
- * on an error. It may run Python code. */
-int mt_buffer_in_place(PyObject *owner, uint64_t address, uint64_t nbytes);
+ * on an error. Unless they were only a part of it, it must not have grown either. It may run Python
+ * code. */
+int mt_buffer_in_place(PyObject *owner, uint64_t address, uint64_t nbytes, bool is_part);
 
 /* The buffer that a result of memtype.segments was cut from, good while that result is held. NULL,
  * with no exception, for any other object. */

@@ -61,7 +61,7 @@ const dl_exchange *mt_exchange_in(PyObject *table); /* NULL, with no exception, 
 bool mt_copy_on_write_range(PyObject *tensor, const mt_route *route, mt_range *out);
 /* The span of a tensor that still lies in the storage that a view.owner holds. This spares asking
  * the tensor for its storage. It declines anything else, as a reader does. */
-bool mt_read_torch_again(PyObject *object, PyObject *storage, mt_array *out);
+bool mt_read_torch_again(PyObject *object, const mt_route *route, PyObject *storage, mt_array *out);
 bool mt_exported_tensor_has_moved(PyObject *capsule); /* takes the base of any numpy array */
 bool mt_is_torch_storage(PyObject *object);
 bool mt_storage_range(PyObject *storage, mt_range *out);

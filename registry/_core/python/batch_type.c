@@ -71,6 +71,7 @@ static PyObject *batch_item(Batch *self, Py_ssize_t i)
         group->held -= group->region != NULL;
         lease->owner = Py_XNewRef(buffer->view.owner);
         lease->can_move = buffer->flags & MT_CAN_MOVE;
+        lease->is_segment = !self->wanted;
     }
     self->leases[i] = Py_NewRef((PyObject *)lease);
     if (self->wanted && lease->held)
@@ -172,10 +173,11 @@ static bool is_group_valid(Batch *self, Group *group, rg_region *whole[REMEMBERE
 
 static int is_in_place(const mt_buffer *buffer)
 {
-    if (!(buffer->flags & MT_CAN_MOVE) || !buffer->view.owner || !buffer->view.nbytes)
+    if (!(buffer->flags & MT_CAN_MOVE) || !buffer->view.owner)
         return 1;
     PyObject *owner = Py_NewRef(buffer->view.owner);
-    int in_place = rg_cache->buffers->in_place(owner, buffer->view.address, buffer->view.nbytes);
+    int in_place =
+        rg_cache->buffers->in_place(owner, buffer->view.address, buffer->view.nbytes, false);
     Py_DECREF(owner);
     return in_place;
 }

@@ -74,6 +74,7 @@ typedef struct {
     uint8_t role;
     bool held, released_by_batch;
     bool can_move, moved; /* whether the owner can replace its memory, and whether it has */
+    bool is_segment;      /* it has only a part of its owner's bytes */
     bool finalized;       /* by the garbage collector */
     bool collected;       /* the collector has released it, and `release` has not been called */
     rg_record record;

@@ -34,7 +34,7 @@ Lease *rg_lease_new(Base *base, rg_region *region, rg_role role, uint64_t addres
     self->role = (uint8_t)role;
     self->held = true;
     self->released_by_batch = self->can_move = self->moved = self->finalized = self->collected =
-        false;
+        self->is_segment = false;
     self->record = region ? rg_record_of(region) : (rg_record){.start = address};
     PyObject_GC_Track(self);
     return self;
@@ -102,18 +102,19 @@ int rg_lease_is_valid(Lease *self)
 {
     if (!self->held || self->moved || rg_is_inherited(self->base->registry))
         return 0;
-    if (!self->region)
-        return 1;
-    if (self->role == RG_OBSERVES && !RG_GET(self->region->published))
+    if (self->region && self->role == RG_OBSERVES && !RG_GET(self->region->published))
         return 0;
     PyObject *owner = Py_XNewRef(self->can_move ? self->owner : NULL);
-    int in_place = owner ? rg_cache->buffers->in_place(owner, self->address, self->nbytes) : 1;
+    int in_place =
+        owner ? rg_cache->buffers->in_place(owner, self->address, self->nbytes, self->is_segment)
+              : 1;
     Py_XDECREF(owner);
     self->moved |= !in_place; /* never reset: new memory could have the same address */
     /* That can run Python, so another thread may have released the lease meanwhile. */
     return in_place < 0
                ? -1
-               : in_place && self->held && rg_valid(self->region, self->address, self->nbytes);
+               : in_place && self->held &&
+                     (!self->region || rg_valid(self->region, self->address, self->nbytes));
 }
 
 static PyObject *lease_valid(Lease *self, void *Py_UNUSED(closure))
