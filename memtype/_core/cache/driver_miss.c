@@ -34,7 +34,10 @@ static _Atomic uint64_t *slot_for(mt_cache *cache, unsigned driver, uint32_t sig
  * without access are left to Python. */
 static bool is_typical(mt_cache *cache, uint64_t address, uint64_t value)
 {
-    return mt_free_would_count(cache, address, MT_KIND(value));
+    void *thread_state = mt_before_driver_call();
+    bool counts = mt_free_would_count(cache, address, MT_KIND(value));
+    mt_after_driver_call(thread_state);
+    return counts;
 }
 
 void mt_learn_signature(mt_cache *cache, const mt_fill *fill)
