@@ -11,6 +11,7 @@ from memtype import MemInfo, MemType, Origin, UnavailableError
 from registry.registrars._nixl import cuda_ipc
 
 MOST_REPORTS = 16  # for one call. Each report searches UCX's queue of earlier ones.
+MOST_CACHED = 16_384  # where UCX has no device. Each range takes about 750 bytes.
 # The transports that only copy, and whose "registration" does nothing.
 COPYING = {b"self", b"tcp", b"posix", b"sysv", b"cma"}
 
@@ -22,8 +23,8 @@ class Ucx:
     one open and pinned. So a range is taken out of it just before it is registered, and again just
     after. The registration outlives its place in the cache, and ends when NIXL deregisters it.
 
-    That doubles the cost of a registration that pins nothing, so it is left out where UCX has no
-    device at all: its cache then holds neither pages nor keys.
+    That doubles the cost of a registration that pins nothing. Where UCX has no device at all, its
+    cache holds neither pages nor keys, so ranges are left in it until there are many.
     """
 
     def __init__(self, agent: Any) -> None:
@@ -36,6 +37,7 @@ class Ucx:
         for report in self._reports:
             report.argtypes, report.restype = (ctypes.c_size_t, ctypes.c_size_t), None
         self._has_devices = _has_devices()
+        self._cached: set[int] = set()  # the starts of the ranges that were left in the cache
         self._agent = agent
         self._page = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
         address = ctypes.addressof(ctypes.c_char.from_buffer(self._page))
@@ -52,9 +54,11 @@ class Ucx:
             cuda_ipc.require_one_chunk(self._cuda, ranges, self._unsafe_chunks)
 
     def uncache(self, rows: list[tuple[int, int, int, str]]) -> None:
+        if self._has_devices:
+            self._report(rows)
+
+    def _report(self, rows: list[tuple[int, int, int, str]]) -> None:
         """Reports the rows, and perhaps some memory between them, as unmapped."""
-        if not self._has_devices:
-            return
         rows, step = sorted(rows), len(rows) // MOST_REPORTS + 1
         for first in range(0, len(rows), step):
             start, (last, nbytes, _, _) = rows[first][0], rows[first : first + step][-1]
@@ -63,10 +67,15 @@ class Ucx:
 
     def uncache_now(self, rows: list[tuple[int, int, int, str]]) -> None:
         """UCX applies queued reports only at its next registration, so this makes one."""
-        if self._has_devices:
-            self.uncache(rows)
-            self.register_host_memory(self._spare)
-            self._agent.deregister_memory(self._spare, ["UCX"])
+        if not self._has_devices:
+            self._cached.update([row[0] for row in rows])
+            if len(self._cached) <= MOST_CACHED:
+                return
+            rows = [(start, 1, 0, "") for start in self._cached]
+        self._report(rows)
+        self.register_host_memory(self._spare)
+        self._agent.deregister_memory(self._spare, ["UCX"])
+        self._cached.clear()
 
     def register_host_memory(self, listed: Any) -> None:
         """Hides this thread's CUDA contexts meanwhile, or UCX would call `cuMemHostRegister`.
