@@ -63,9 +63,6 @@ class Leases(Sequence[Lease[Handle]]):
     views them without a copy. An empty buffer has a row too, with no region and a region id of 0.
     """
 
-    _told: bytes | None = None
-    """The layouts in the latest manifest."""
-
     def __init__(self, batch: _core.Batch, names: tuple[str, ...] | None, buffers: Any) -> None:
         self._batch = batch
         self.names = names
@@ -94,11 +91,13 @@ class Leases(Sequence[Lease[Handle]]):
     def manifest(self) -> bytes:
         """Each row's name, dtype, shape, strides and address, for a peer's `match`."""
         self._require_valid()
-        return _manifest.encode(self._layouts(), self.addresses, self.nbytes)
+        _manifest.require_names(self.names)
+        return _manifest.encode(*self._describe())
 
-    def _layouts(self) -> bytes:
-        self._told = layouts = _manifest.layouts_of(self.names, self._buffers)
-        return layouts
+    def _describe(self) -> tuple[bytes, _core.Batch]:
+        """The rows' layouts (empty without names) and the rows, both from the same refresh."""
+        rows, names, buffers = self._batch, self.names, self._buffers  # no other thread runs here
+        return b"" if names is None else _manifest.layouts_of(names, buffers), rows
 
     def match(self, manifest: bytes) -> tuple[list[int], list[int], list[int]]:
         """Pairs the rows with a peer's by name, and raises ValueError if any differ.

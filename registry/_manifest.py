@@ -7,10 +7,14 @@ Its fields are the layouts, the addresses and the lengths. The layouts are a JSO
 import json
 import reprlib
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from memtype import _core, support
 from registry._message import Format
+from registry._pools import Piece
+
+if TYPE_CHECKING:
+    from registry._core import Batch
 
 MANIFEST = Format(b"mtM1", "Leases.manifest", 3)
 
@@ -23,8 +27,8 @@ _recent: tuple[tuple[object, bytes], ...] = ()
 """The latest results of `layouts_of` for torch tensors. The same weights are offered often."""
 
 
-def encode(layouts: bytes, addresses: memoryview, nbytes: memoryview) -> bytes:
-    return MANIFEST.pack(layouts, addresses.tobytes(), nbytes.tobytes())
+def encode(layouts: bytes, rows: "Batch") -> bytes:
+    return MANIFEST.pack(layouts, rows.column(0), rows.column(1))
 
 
 def pair(
@@ -34,7 +38,7 @@ def pair(
 
     Raises ValueError unless both sides have the same names, each with the same layout.
     """
-    ours = layouts_of(names, buffers)
+    ours = layouts_of(require_names(names), buffers)
     theirs, *columns = MANIFEST.unpack(manifest)
     addresses, lengths = map(MANIFEST.numbers, columns)
     order = list(range(len(nbytes))) if theirs == ours else _order(_parse(ours), _parse(theirs))
@@ -48,13 +52,17 @@ def pair(
     return order, [addresses[row] for row in order]
 
 
-def layouts_of(names: Names, buffers: list[Any]) -> bytes:
-    global _recent
+def require_names(names: Names) -> tuple[str, ...]:
     if names is None:
         raise ValueError(
             "This batch has no names. Make it from a mapping of names to buffers, such as a "
             "state_dict."
         )
+    return names
+
+
+def layouts_of(names: tuple[str, ...], buffers: list[Any]) -> bytes:
+    global _recent
     key = _core.layout_key(buffers)
     for known, layouts in _recent:
         if known == (names, key):
@@ -67,9 +75,11 @@ def layouts_of(names: Names, buffers: list[Any]) -> bytes:
 
 
 def _layout(buffer: Any) -> tuple[str, Sequence[int], Sequence[int]]:
+    if isinstance(buffer, Piece):
+        buffer = buffer.whole
     if isinstance(buffer, (tuple, list)):  # (address, nbytes)
         length = int(buffer[1])
-        return getattr(buffer, "layout", None) or ("uint8", (length,), (int(length > 1),))
+        return "uint8", (length,), (int(length > 1),)
     return support.layout(buffer)
 
 

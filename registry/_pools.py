@@ -21,8 +21,8 @@ Range = tuple[int, int]
 class Piece(tuple[int, int]):
     """The address and length of a part of a buffer that is too large for one region."""
 
-    layout: tuple[str, Sequence[int], Sequence[int]]
-    """The layout of the whole buffer."""
+    whole: Any
+    """The buffer that it is cut from."""
 
 
 def longest_range(traits: Traits) -> int:
@@ -45,14 +45,14 @@ def pieces_of(buffer: Any, address: int, nbytes: int, traits: Traits) -> list[Pi
     """
     most, unit = longest_range(traits), _indivisible(traits)
     is_bare = isinstance(buffer, tuple | list)
-    layout = ("uint8", (nbytes,), (1,)) if is_bare else support.layout(buffer)
-    row = max((abs(stride) for stride in layout[2] if 0 < abs(stride) <= most), default=1)
+    strides = () if is_bare else support.layout(buffer)[2]
+    row = max((abs(stride) for stride in strides if 0 < abs(stride) <= most), default=1)
     step = most if unit > 1 else most - most % row
     cuts = [address, *range(address - address % unit + step, address + nbytes, step)]
     ends = [*cuts[1:], address + nbytes]
     pieces = [Piece((start, end - start)) for start, end in zip(cuts, ends, strict=True)]
     for piece in pieces:
-        piece.layout = layout
+        piece.whole = (address, nbytes) if is_bare else buffer
     return pieces
 
 

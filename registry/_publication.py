@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from memtype import Cache, MemInfo, MemType, segments
-from registry import _core, _manifest, _pools
+from registry import _core, _pools
 from registry._batch import Leases, rows_of
 from registry._core import Lease
 from registry._pools import Range
@@ -50,10 +50,12 @@ class Publication(Leases[Handle]):
         """The range of each row's pool."""
         self._lock = threading.RLock()
         self._ended = False
-        self._is_unfinished = False
-        """Whether a refresh has failed before it had published all of `_given`."""
+        self._is_unfinished = True
+        """Whether some of `_given` may be unpublished, as after a refresh that has failed."""
+        self._told = b""
+        """The layouts in the latest manifest."""
         self._changed = False
-        """Whether keys or rows have changed since `refresh` last returned."""
+        """Whether keys, rows or layouts have changed since `refresh` last returned."""
 
     @property
     def _released(self) -> bool:
@@ -77,10 +79,19 @@ class Publication(Leases[Handle]):
             finally:
                 if self._ended:  # by a callback or a signal handler, in the middle
                     self.__exit__()
+            if self._told:  # a layout can change in place
+                self._describe()
             for batch in {self._batch, self._unsplit}:
                 _core.wait_for(batch, wait)
             changed, self._changed = self._changed, False
             return changed
+
+    def _describe(self) -> tuple[bytes, _core.Batch]:
+        layouts, rows = super()._describe()
+        if layouts != self._told:
+            self._changed |= bool(self._told)
+            self._told = layouts
+        return layouts, rows
 
     def _replace(self, given: list[Any], given_names: tuple[str, ...] | None) -> None:
         terms = self._terms
@@ -88,8 +99,7 @@ class Publication(Leases[Handle]):
         buffers, names, origins = _split(given, given_names, unsplit, terms.traits)
         batch = unsplit if buffers is given else terms.read(buffers, names)
         moved = (names, batch.packed()) != (self.names, self._batch.packed())
-        told = None if moved else self._told and _manifest.layouts_of(names, buffers)
-        self._changed |= moved or told != self._told
+        self._changed |= moved
         # If the old buffers still have these very bytes, the same padding lies between them.
         must_publish = moved or self._is_unfinished or not self.valid
         self._given, self._is_unfinished = (given, given_names), True
@@ -103,10 +113,11 @@ class Publication(Leases[Handle]):
             _core.hold(pool, held[span])
         _core.observe(batch, [self._pools[span] if span else None for span in ranges])
         old = self._batch, self._unsplit
-        for column in ("addresses", "nbytes", "offsets", "region_ids", "regions"):
-            vars(self).pop(column, None)
-        self._batch, self._unsplit, self.names, self._buffers = batch, unsplit, names, buffers
-        self._is_unfinished, self._told = False, told
+        # Other threads see all the new rows at once. A column that one of them computed itself
+        # could be of the old rows, and would stay cached, so each is computed here.
+        new: Leases[Handle] = Leases(batch, names, buffers)
+        columns = {name: getattr(new, name) for name in _COLUMNS if must_publish}
+        vars(self).update(vars(new), **columns, _unsplit=unsplit, _is_unfinished=False)
         for each in old:
             each.release()
 
@@ -151,11 +162,12 @@ class Publication(Leases[Handle]):
             try:
                 _core.release_all(tuple(self._pools.values()))
             finally:
-                self._pools, self._given = {}, ([], None)
+                self._pools, self._given, self._told = {}, ([], None), b""
                 self._unsplit.release()
                 super().__exit__()
 
 
+_COLUMNS = "addresses", "nbytes", "offsets", "region_ids", "regions"
 _SEGMENTS = type(segments(b"x"))
 
 

@@ -209,6 +209,33 @@ def test_the_memory_type_and_device_are_filled_in(cache, kind, expected, backend
         assert bool(number) == (backend != "GPUNETIO")
 
 
+def test_host_and_gpu_registrations_in_any_order_end_in_one_call_each():
+    agent, ended = mock_agent("LIBFABRIC"), []
+    nixl, infos = Nixl(agent), [HOST, MemInfo(MemType.DEVICE, backend="cuda", device=0)] * 3
+    handles = [nixl.register(PAGE * n, PAGE, info, READ) for n, info in enumerate(infos, 1)]
+
+    def refuse(rows, _):
+        ended.append(len(rows))
+        raise nixlBackendError("refused")
+
+    agent.deregister_memory = refuse
+    with pytest.raises(nixlBackendError):
+        nixl.deregister_many(handles)
+    assert ended == [3, 3]
+
+
+def test_ucxs_cache_does_not_grow_with_each_new_range(agent):
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * PAGE
+
+    pool, nixl = np.zeros((100, 1000, 4096), np.uint8), Nixl(agent)
+    before = resident()
+    for rows in pool:
+        ranges = [(rows.ctypes.data + 4096 * n, 1000) for n in range(len(rows))]
+        nixl.deregister_many(nixl.register_many(ranges, HOST, READ))
+    assert resident() - before < 20 << 20
+
+
 def test_host_memory_is_not_pinned_for_the_gpu(agent, pages):
     """UCX would pin it if the thread had a CUDA context, and other code's copies would use that."""
     pytest.importorskip("cuda.bindings")

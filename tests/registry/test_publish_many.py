@@ -1,6 +1,8 @@
 """A model in few regions, across sleep, wake and reload."""
 
 import gc
+import itertools
+import sys
 import weakref
 
 import numpy as np
@@ -194,6 +196,71 @@ def test_refresh_follows_a_tensor(reg):
         weight.data = torch.ones(4, 8)
         assert not weights.valid and weights.refresh()
         assert weights.valid and weights.addresses[0] == weight.data_ptr()
+
+
+@pytest.mark.parametrize("max_size", [None, 128])
+@pytest.mark.parametrize("change", ["t_", "resize_"])
+def test_a_tensor_that_is_changed_in_place_gets_a_new_manifest(make, registrar, max_size, change):
+    torch = pytest.importorskip("torch")
+    registrar.max_size = max_size
+    reg, weight = make(), torch.zeros(16, 8)[:8]
+    with reg.publish_many({"w": weight}, **READ) as weights:
+        weights.manifest()
+        weight.t_() if change == "t_" else weight.resize_(16, 8)
+        assert weights.refresh() and not weights.refresh()
+        assert sum(weights.nbytes) == weight.nbytes
+        with reg.publish_many({"w": torch.zeros_like(weight)}, **READ) as inbox:
+            assert inbox.match(weights.manifest())[1] == list(weights.addresses)
+
+
+def test_a_manifest_for_one_peer_does_not_hide_a_change_from_the_others(reg):
+    square = np.zeros((8, 8))
+    with reg.publish_many({"w": square}, **READ) as weights:
+        first = weights.manifest()
+        square.shape = 4, 16
+        assert weights.manifest() != first
+        assert weights.refresh() and not weights.refresh()
+
+
+def interleaved(number, outer, inner):
+    """Runs `inner` at the nth point in `outer` where another thread could. Returns both results."""
+    points, results = itertools.count(), []
+
+    def profile(frame, event, _):
+        if event in ("call", "c_return") and next(points) == number:
+            results.append(inner())
+
+    sys.setprofile(profile)
+    try:
+        results.insert(0, outer())
+    finally:
+        sys.setprofile(None)
+    return results
+
+
+@pytest.mark.parametrize("refresh_is_outer", [True, False])
+def test_a_manifest_beside_a_refresh_is_the_old_one_or_the_new(reg, refresh_is_outer):
+    models = {"a": (FAR, 8), "b": (FAR + 8, 8)}, {"b": (FAR, 4), "a": (FAR + 4, 12)}
+    manifests = [None]
+    for model in models:
+        with reg.publish_many(model, **READ) as weights:
+            manifests.append(weights.manifest())
+
+    def serve():
+        try:
+            return weights.manifest() if weights.addresses else None
+        except RegistrationError:  # its rows were replaced while it tested them
+            return None
+
+    for number in itertools.count():
+        with reg.publish_many(models[0], **READ) as weights:
+            work = [lambda: weights.refresh(models[1]), serve]
+            results = interleaved(number, *(work if refresh_is_outer else work[::-1]))
+            if len(results) == 1:
+                break
+            assert results[refresh_is_outer] in manifests
+            assert list(weights.addresses) == [FAR, FAR + 4]
+    assert number > 5
 
 
 @pytest.mark.parametrize("alignment", [1, PAGE])

@@ -153,7 +153,7 @@ class Nixl:
             self._version += 1
             self._live.difference_update(keys)
             self._holds.end(handles, self._version)
-        for group in _runs_of_one_type(handles):
+        for group in _by_type(handles):
             try:
                 self._backends.deregister([handle._row for handle in group], group[0].mem_type)
             except Exception as error:
@@ -168,9 +168,10 @@ class Nixl:
         None if no row is left.
         """
         require_valid(batch, "batch")
-        handles = batch._batch.handles()
+        held = batch._batch
+        handles = held.handles()
         self._require_open(handles)
-        rows = Rows(*_places(handles, batch._batch.run_starts()), packed=batch._batch.packed())
+        rows = Rows(*_places(handles, held.run_starts()), packed=held.packed())
         return rows.transfer_list(self._agent, rows.table())
 
     def update(self, heard: bytes | None = None, batch: Leases | None = None) -> bytes:
@@ -189,12 +190,11 @@ class Nixl:
                     registry._end_dead(True)  # so that this update withdraws the others' keys
             return UPDATE.pack(*locked(self._lock, self._news, heard, valid, REMOTE), *Rows())
         require_valid(batch, "batch")
-        rows, (question, head) = batch._batch, self._answered
+        (layouts, rows), (question, head) = batch._describe(), self._answered
         packed = rows.packed()
-        layouts = b"" if batch.names is None else batch._layouts()
         about = rows.remote_access, rows.run_starts(), rows.handles(), layouts, layouts and packed
         if question != (self._version, heard, about):
-            manifest = layouts and _manifest.encode(layouts, batch.addresses, batch.nbytes)
+            manifest = layouts and _manifest.encode(layouts, rows)
             head = locked(self._lock, self._head, heard, about, manifest)
         return head.finish(packed)
 
@@ -229,7 +229,7 @@ class Nixl:
         lacking = [offered[key] for key in sorted(offered) if key not in held]
         # Loading one key also reloads the other keys in its metadata, even those that have ended.
         # That does harm only if they could hide a later key.
-        groups = _runs_of_one_type(lacking) if self._backends.numbered else zip(lacking)
+        groups = _by_type(lacking) if self._backends.numbered else zip(lacking)
         new = [self._metadata(group) for group in groups]
         self._connection = self._connection or self._backends.connection()
         news = News(
@@ -256,8 +256,9 @@ class Nixl:
         raise ValueError("This batch has been released, or belongs to another registrar.")
 
 
-def _runs_of_one_type(handles: list[Registration]) -> list[list[Registration]]:
-    return [list(run) for _, run in itertools.groupby(handles, operator.attrgetter("mem_type"))]
+def _by_type(handles: list[Registration]) -> list[list[Registration]]:
+    mem_type = operator.attrgetter("mem_type")
+    return [list(run) for _, run in itertools.groupby(sorted(handles, key=mem_type), mem_type)]
 
 
 def require_valid(batch: Leases, name: str) -> None:
