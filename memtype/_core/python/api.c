@@ -24,7 +24,7 @@ mt_inline int answer(const mt_entry *entry, memtype_info *out)
     return MEMTYPE_OK;
 }
 
-/* Turns what mt_slow_path's steps leave in `error` into this thread's message. */
+/* Makes the exception that a step of mt_slow_path left in `error` this thread's error message. */
 static int fail(PyObject *error)
 {
     mt_gil gil;
@@ -81,10 +81,10 @@ static __attribute__((noinline)) int detect_in_full(mt_cache *cache, uint64_t ad
     return answer(&entry, out);
 }
 
-/* The hit counter for this value. It is usually the recent answer's counter, and then the pointer
- * is taken from there, not computed from the entry. Many clouds turn speculative store bypass off.
- * There, a store whose address depends on the entry would hold up every later load until the entry
- * has been read. */
+/* Returns the hit counter for this value. That is usually the counter of the thread's recent
+ * answer, and then the saved pointer is returned instead of one computed from the entry. The reason
+ * is that many clouds turn speculative store bypass off. There, a store whose address depends on
+ * the entry would hold up every later load until the entry has been read. */
 mt_inline _Atomic uint64_t *counter_for(mt_lane *lane, uint64_t value)
 {
     _Atomic uint64_t *count = &lane->counts[MT_TALLY(value)], *usual = lane->recent.count;
@@ -107,7 +107,8 @@ mt_inline bool is_plainly_true(mt_cache *cache, uint64_t address, uint64_t value
            mt_needs_no_check(cache, address, MT_BARE_ADDRESS, value);
 }
 
-/* A hit in one front table: mt_table_read and mt_cache_plainly_true, with one test of the version.
+/* Tries for a hit in one front table. It does the work of mt_table_read and mt_cache_plainly_true,
+ * but tests the record's version only once.
  */
 mt_inline int detect_in_front(mt_cache *cache, uint64_t address, uint64_t nbytes, memtype_info *out,
                               mt_lane *lane, unsigned level)
@@ -145,7 +146,7 @@ static __attribute__((noinline)) int detect_in_fronts(mt_cache *cache, uint64_t 
 }
 
 /* A thread that keeps asking about one range gets its saved recent answer. Everything else is in
- * other functions, so that this needs no stack frame. */
+ * other functions, so that this function needs no stack frame. */
 static int api_detect(mt_cache *cache, uint64_t address, uint64_t nbytes, memtype_info *out)
 {
     mt_lane *lane = mt_own_lane(&cache->counters);

@@ -59,5 +59,6 @@ bool mt_learn_dtype(PyObject *dtype, mt_dtype *slot)
     PyObject *displaced = slot->dtype;
     *slot = (mt_dtype){Py_NewRef(dtype), itemsize, has_objects, builtin == 1};
     Py_XDECREF(displaced);
-    return slot->dtype == dtype; /* a finalizer may have run */
+    /* storing the slot is not enough: the decref may have run a finalizer that changed it */
+    return slot->dtype == dtype;
 }

@@ -5,7 +5,8 @@
 #include "binding.h"
 
 /* A cache for one call site that reads an attribute. It remembers the descriptor of the last type
- * seen there, which halves the cost of a read. It owns all three references. */
+ * seen there, which halves the cost of a read. The struct owns its three references to Python
+ * objects. */
 typedef struct {
     const char *text;
     PyObject *interned, *descriptor;
@@ -15,17 +16,17 @@ typedef struct {
 
 #define MT_NAME(word) static mt_name word##_name = {.text = #word}
 
-/* Borrowed. NULL leaves an exception set. */
+/* Returns the name as a borrowed str, or NULL with an exception set. */
 mt_inline PyObject *mt_interned(mt_name *name)
 {
     return name->interned ?: (name->interned = PyUnicode_InternFromString(name->text));
 }
 
 PyObject *mt_get_and_learn(PyObject *object, mt_name *name);
-/* For attributes that Python code defines. */
+/* Reads an attribute without caching its descriptor. Use it for attributes defined in Python. */
 PyObject *mt_get_plainly(PyObject *object, mt_name *name);
 
-/* These two pass a NULL object on, so that they can be chained. */
+/* mt_call and mt_get return NULL if `object` is NULL, so that calls can be chained. */
 PyObject *mt_call(PyObject *object, mt_name *name);
 
 mt_inline PyObject *mt_get(PyObject *object, mt_name *name)
@@ -35,7 +36,7 @@ mt_inline PyObject *mt_get(PyObject *object, mt_name *name)
     return object ? mt_get_and_learn(object, name) : NULL;
 }
 
-/* These two consume a result, which may be NULL. */
+/* The next two functions release the reference to `result`, which may be NULL. */
 mt_inline bool mt_take_number(PyObject *result, uint64_t *out)
 {
     bool read = result && mt_as_u64(result, out);
@@ -49,11 +50,12 @@ mt_inline bool mt_take_is(PyObject *result, PyObject *expected)
     return result == expected;
 }
 
-/* The C function behind a method without arguments, to be called on objects of the same type at a
- * third of the cost. NULL if it is anything else, such as a subclass's override. */
+/* Returns the C function behind a method that takes no arguments. Calling that function directly,
+ * on objects of the same type, costs a third as much as calling the method. Returns NULL for any
+ * other attribute, such as a subclass's override. */
 PyCFunction mt_c_method(PyObject *object, const char *name);
 
-/* What the readers need to know of a numpy dtype. CuPy and JAX use those too. */
+/* What the readers need to know of a numpy dtype. CuPy and JAX use numpy's dtypes too. */
 typedef struct {
     PyObject *dtype; /* a strong reference, so its address cannot be reused */
     uint64_t itemsize;
@@ -63,7 +65,8 @@ typedef struct {
 extern mt_dtype mt_dtypes[32];
 bool mt_learn_dtype(PyObject *dtype, mt_dtype *slot);
 
-/* Good until Python next runs. NULL, perhaps with an exception, if it cannot be read. */
+/* The result is valid until Python code next runs. It is NULL, perhaps with an exception set, if
+ * the dtype cannot be read. */
 mt_inline const mt_dtype *mt_dtype_of(PyObject *dtype)
 {
     mt_dtype *slot = &mt_dtypes[(uintptr_t)dtype * 0x9e3779b97f4a7c15ull >> 59];

@@ -22,20 +22,20 @@ typedef struct {
 
 extern PyType_Spec mt_detector_spec;
 extern PyMethodDef mt_detect_functions[];
-Detector *mt_detector(PyObject *cache); /* borrowed; NULL asks for the default one */
+Detector *mt_detector(PyObject *cache); /* borrowed; pass NULL to get the default cache */
 PyObject *mt_unchecked_hint(mt_cache *cache, PyObject *hint); /* as in mt_services */
 
-/* gil.c. Entering fails once Python has begun to exit. */
+/* gil.c. mt_enter_python fails once Python has begun to exit. */
 extern PyMethodDef mt_gil_functions[];
 bool mt_enter_python(mt_gil *gil);
 void mt_leave_python(mt_gil gil);
 
 /* slow_path.c */
 extern const mt_slow_path mt_slow_path_in_python;
-const char *mt_lasting_text(PyObject *text); /* one copy of a str, for the life of the process */
+const char *mt_lasting_text(PyObject *text); /* copies a str once; the copy is never freed */
 bool mt_answer_of(PyObject *info, mt_answer *out);
-/* Takes the GIL, as mt_slow_path's steps do. If `unknown` is given, an UNKNOWN answer's MemInfo is
- * put there. */
+/* Answers a miss in Python. It takes the GIL itself, as mt_slow_path's steps do. If the answer is
+ * UNKNOWN and `unknown` is not NULL, *unknown receives the answer's MemInfo. */
 int mt_detect_in_python(mt_cache *cache, uint64_t first, uint64_t last, mt_address_from from,
                         mt_answer *out, PyObject **unknown, PyObject **error);
 
@@ -43,7 +43,8 @@ int mt_detect_in_python(mt_cache *cache, uint64_t first, uint64_t last, mt_addre
 extern PyType_Spec mt_guard_spec;
 mt_guard *mt_guard_of(PyObject *object);
 
-/* buffers.c. A buffer that needs Python, or is in error, gives false with no exception set. */
+/* buffers.c. mt_locate returns false, with no exception set, if the buffer is invalid or only
+ * Python can read it. */
 extern PyMethodDef mt_buffer_functions[], mt_waiting_functions[];
 bool mt_locate(PyObject *buffer, uint64_t *address, uint64_t *nbytes);
 int mt_view(PyObject *buffer, memtype_view *out);

@@ -10,14 +10,14 @@ static PyObject *pair(uint64_t first, uint64_t second)
     return both;
 }
 
-/* (address, nbytes), or None where Python must describe the object or refuse it */
+/* Returns (address, nbytes), or None if Python must describe the object or refuse it. */
 static PyObject *locate(PyObject *Py_UNUSED(module), PyObject *object)
 {
     uint64_t address, nbytes;
     return mt_span_of(object, &address, &nbytes) ? pair(address, nbytes) : Py_NewRef(Py_None);
 }
 
-/* (address, nbytes, the flags of its layout) of a Description */
+/* Takes a Description, and returns (address, nbytes, layout flags). */
 static PyObject *measure(PyObject *Py_UNUSED(module), PyObject *description)
 {
     mt_array array;
@@ -28,8 +28,8 @@ static PyObject *measure(PyObject *Py_UNUSED(module), PyObject *description)
                          mt_layout_flags(&array.layout, view->nbytes));
 }
 
-/* For a list of torch tensors, bytes that are equal only if all the dtypes, shapes and strides are.
- * None for anything else. */
+/* Takes a list of torch tensors, and returns a bytes key. Two lists have equal keys only if all
+ * their dtypes, shapes and strides are equal. Returns None if the list holds anything else. */
 static PyObject *layout_key(PyObject *Py_UNUSED(module), PyObject *tensors)
 {
     enum { MOST_DIMENSIONS = 8, MOST_WORDS = 1 + 2 * MOST_DIMENSIONS };

@@ -1,5 +1,5 @@
-/* From an object to its bytes: picks a reader by the object's type, and asks Python where there is
- * none or it declines. */
+/* Finds the bytes of an object. It picks a reader by the object's type, and asks Python if the type
+ * has no reader or the reader declines. */
 #include "failure.h"
 #include "numpy.h"
 
@@ -40,7 +40,7 @@ static bool read_in_python(PyObject *object, const mt_route *Py_UNUSED(route), m
     return read;
 }
 
-/* A heap's Buffer gives its own View. */
+/* Reads an object that supplies its own View, as a heap's Buffer does. */
 static bool read_own_view(PyObject *object, const mt_route *Py_UNUSED(route), mt_need need,
                           mt_array *out)
 {
@@ -61,7 +61,7 @@ static bool read_own_view(PyObject *object, const mt_route *Py_UNUSED(route), mt
 
 static mt_reader read_numpy, read_export;
 
-/* By the names that memtype._buffers.route gives. */
+/* The readers, under the names that memtype._buffers.route returns. */
 static const struct {
     const char *name;
     mt_reader *read;
@@ -78,7 +78,7 @@ static const struct {
     {"python", read_in_python, false},
 };
 
-/* Each holds a reference to its type, so the address cannot be reused. */
+/* Each route holds a reference to its type, so the type's address cannot be reused. */
 static mt_route routes[64];
 
 static mt_route learn(PyObject *object, mt_route *slot)
@@ -161,10 +161,10 @@ bool mt_span_of(PyObject *object, uint64_t *address, uint64_t *nbytes)
     return span_of(object, &route, address, nbytes);
 }
 
-/* Views. Each is checked against the object that it is cut from, which can be of any type. */
+/* Views. A view is checked against its base object, which can be of any type. */
 
-/* The memory that the object at the end of a chain of arrays and memoryviews owns now. For
- * MT_NEED_SPAN it follows only the links that cost next to nothing. */
+/* Follows a chain of arrays and memoryviews to its base object, and finds the memory that the base
+ * owns now. With MT_NEED_SPAN it follows only the links that are very cheap to follow. */
 static bool base_range(PyObject *base, mt_need need, mt_range *out)
 {
     MT_NAME(obj);
@@ -216,8 +216,8 @@ static bool read_export(PyObject *object, const mt_route *route, mt_need need, m
 
 /* Any object */
 
-/* For a copy-on-write tensor this gives its whole storage, to avoid the copy. That is one
- * allocation, so the memory type is the same. */
+/* For a copy-on-write tensor this gives the range of the whole storage, so that torch makes no
+ * copy. The storage is one allocation, so its memory type is the tensor's too. */
 bool mt_locate(PyObject *object, uint64_t *address, uint64_t *nbytes)
 {
     mt_route route = route_of(object);
@@ -274,7 +274,7 @@ bool mt_buffer_whole(PyObject *owner, mt_range *out)
     return read && out->size != MT_ANYWHERE.size;
 }
 
-/* An object that cannot be read any more has given its memory up. */
+/* If the object can no longer be read, it counts as having left the memory. */
 static int points_at(PyObject *object, PyObject *storage, mt_range bytes, bool is_part)
 {
     mt_array now;

@@ -6,7 +6,7 @@
 #define TYPES 5
 
 static PyObject *hint_name, *hint_only, *miss_name, *types[TYPES],
-    *hinted[TYPES]; /* a bare MemInfo of each */
+    *hinted[TYPES]; /* a MemInfo per type, with no other field set */
 static Detector *default_cache;
 static Table *default_table;
 
@@ -35,14 +35,14 @@ static PyObject *info_for(Table *table, mt_answer answer)
     return info;
 }
 
-/* This thread's time in the misses that C has answered. */
+/* The total time that this thread has spent on misses that C answered. */
 static uint64_t own_miss_time(Table *table)
 {
     uintptr_t thread = mt_thread_identity();
     for (unsigned tries = 0; tries < MT_LANES; tries++) {
         mt_lane *lane = &table->cache->counters.lanes[(mt_home_lane(thread) + tries) % MT_LANES];
         uintptr_t owner = mt_load(lane->owner);
-        /* A thread uses the first lane, from its home lane on, that was free. */
+        /* A thread takes the first free lane at or after its home lane. */
         if (owner == thread || !owner)
             return owner ? mt_load(lane->counts[MT_MISS_NANOSECONDS]) : 0;
     }
@@ -166,7 +166,8 @@ static __attribute__((noinline)) PyObject *detect_in_full(Detector *self, PyObje
     return PyObject_CallMethod((PyObject *)self, "_detect", "OOO", args[0], length, hint);
 }
 
-/* The commonest calls, kept apart so that they make no call of their own. NULL for any other. */
+/* Answers the commonest calls, and returns NULL for any other. It is separate from detect_in_full
+ * so that these calls run straight through. */
 mt_inline PyObject *plain_answer(Table *table, PyObject *const *args, Py_ssize_t count,
                                  PyObject *names)
 {
@@ -279,8 +280,8 @@ static PyMethodDef methods[] = {
     {"_attach", MT_METHOD(detector_attach), METH_VARARGS, NULL},
     {0}};
 
-/* The interpreter has a short cut for calling a C method, but only on the exact type that owns it:
- * so the subclass gets a descriptor of its own. */
+/* The interpreter has a fast path for calling a C method, but only on the exact type that owns the
+ * method. So this gives the subclass its own descriptor for `detect`. */
 static PyObject *install_detect(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *subclass, *infos[TYPES];

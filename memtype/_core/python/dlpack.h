@@ -17,13 +17,13 @@ typedef struct {
 
 enum { DL_UNSIGNED = 1 };                                            /* code */
 enum { DL_CPU = 1, DL_CUDA = 2, DL_ROCM = 10 };                      /* device_type */
-enum { DL_OPENCL = 4, DL_VULKAN = 7, DL_METAL = 8, DL_WEBGPU = 15 }; /* likewise */
+enum { DL_OPENCL = 4, DL_VULKAN = 7, DL_METAL = 8, DL_WEBGPU = 15 }; /* device_type */
 enum { DL_READ_ONLY = 1, DL_IS_COPY = 2, DL_IS_PADDED = 4 };         /* flags */
 
 #define DL_LEGACY_CAPSULE "dltensor"
 #define DL_VERSIONED_CAPSULE "dltensor_versioned"
 
-/* On these devices `data` names a buffer, as a cl_mem does, and is not its address. */
+/* On these devices `data` is a handle to a buffer, such as a cl_mem, and not an address. */
 static inline bool dl_data_is_handle(const dl_tensor *tensor)
 {
     int32_t type = tensor->device_type;
@@ -50,7 +50,7 @@ typedef struct dl_versioned {
     dl_tensor tensor;
 } dl_versioned;
 
-/* Behind a type's __dlpack_c_exchange_api__. */
+/* The table of functions that a type's __dlpack_c_exchange_api__ points to. */
 typedef struct {
     uint32_t major, minor;
     void *previous, *allocate, *export_managed, *import_managed;

@@ -1,12 +1,12 @@
 /* Reads the two protocols whose exports are C structs: the buffer protocol and DLPack. */
 #include "readers.h"
 
-/* Holds an export. A memoryview would ask for a format, which some dtypes lack. */
+/* Holds a buffer export. A memoryview will not do: it asks for a format, which some dtypes lack. */
 typedef struct {
     PyObject_HEAD
     Py_buffer view;
     bool exported; /* if not, view.obj is only a reference */
-    bool visible;  /* to the garbage collector */
+    bool visible;  /* whether the garbage collector is shown view.obj */
 } Export;
 
 static int export_traverse(Export *self, visitproc visit, void *arg)
@@ -42,8 +42,8 @@ PyObject *mt_exporter(PyObject *owner)
 }
 
 /* Before 3.13, CPython crashes if it collects a memoryview that is exported. So for a memoryview we
- * hold a second memoryview, which keeps the memory without an export. An object may also forward
- * the request to a memoryview of its own. Such an export is hidden from the collector. */
+ * hold a second memoryview, which keeps the memory without an export. Another object may forward
+ * the buffer request to a memoryview of its own. We hide that export from the garbage collector. */
 static bool take_export(Export *self, PyObject *object, int request)
 {
     bool is_view = PyMemoryView_Check(object);
@@ -62,7 +62,8 @@ static bool take_export(Export *self, PyObject *object, int request)
     return taken;
 }
 
-/* The export, which out->buffer.view.owner holds. NULL leaves an exception set. */
+/* Exports the object's buffer, and makes out->buffer.view.owner hold the export. On failure it
+ * returns NULL with an exception set. */
 static const Py_buffer *export(PyObject *object, int request, mt_array *out)
 {
     if (mt_unlikely(!export_type) && !(export_type = (PyTypeObject *)PyType_FromSpec(&spec)))
@@ -117,7 +118,8 @@ static PyObject *tuple_of(const int64_t *numbers, int count, int64_t unit)
 {
     PyObject *tuple = PyTuple_New(count);
     for (int i = 0; tuple && i < count; i++) {
-        /* Unsigned, because the stride of a dimension of one may be anything. */
+        /* Multiply as unsigned: a dimension of length 1 may have any stride, which could
+         * overflow. */
         PyObject *number = PyLong_FromLong((int64_t)((uint64_t)numbers[i] * (uint64_t)unit));
         if (!number || PyTuple_SetItem(tuple, i, number))
             Py_CLEAR(tuple);
@@ -146,7 +148,7 @@ PyObject *mt_export_buffer(PyObject *Py_UNUSED(module), PyObject *object)
     if (!view)
         return NULL;
     if (!view->strides && view->ndim &&
-        view->shape) { /* as in ctypes, whose resize() keeps the shape */
+        view->shape) { /* ctypes gives no strides, and its resize() leaves the old shape in place */
         mt_layout shaped = {(uintptr_t)view->buf, (uint64_t)view->itemsize, view->ndim,
                             .shape = view->shape};
         uint64_t address, nbytes;
@@ -184,8 +186,8 @@ PyObject *mt_export_dlpack(PyObject *Py_UNUSED(module), PyObject *capsule)
                             "on DLPack device type %d (OpenCL, Vulkan, Metal or WebGPU) a tensor's "
                             "data is a handle, not an address: copy it to the host, or use SVM",
                             tensor->device_type);
-    /* Without DL_IS_PADDED such elements should be packed. But JAX pads them on the CPU and does
-     * not set the flag, so their size is unknown. */
+    /* Without DL_IS_PADDED, elements smaller than a byte should be packed. But JAX pads them on the
+     * CPU and does not set the flag, so their size is unknown. */
     if (!dl_has_whole_bytes(tensor) && !(flags & DL_IS_PADDED))
         return PyErr_Format(PyExc_ValueError,
                             "elements smaller than a byte have no address: view them as bytes");

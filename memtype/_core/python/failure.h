@@ -30,7 +30,8 @@ static inline PyObject *mt_fetch_error(void)
     return value;
 }
 
-/* Sets again what mt_fetch_error took. NULL stands for Python's exit. Returns NULL. */
+/* Restores an exception that mt_fetch_error took. If `error` is NULL, it raises an error saying
+ * that Python is exiting. Always returns NULL. */
 static inline PyObject *mt_restore_error(PyObject *error)
 {
     if (error)
@@ -42,8 +43,8 @@ static inline PyObject *mt_restore_error(PyObject *error)
 }
 
 /* Takes over a reference to an exception, which may be NULL. An ordinary error is dropped. An
- * interrupt or an exit is meant for the program, so on the main thread it is "put off": Python
- * raises it when that thread next runs Python code. */
+ * interrupt or an exit is meant for the program, so on the main thread it is "put off": it is
+ * raised when the main thread next runs Python code. */
 static inline void mt_drop_or_put_off(PyObject *value)
 {
     bool is_put_off = value && !PyErr_GivenExceptionMatches(value, PyExc_Exception) &&
@@ -75,7 +76,8 @@ static inline int mt_fail(void)
     PyObject *meanwhile = mt_fetch_error();
     Py_XDECREF(message);
     Py_XDECREF(name);
-    /* These come last: making the message can run Python, which would raise what is put off. */
+    /* Do this last. Making the message can run Python code, which would raise an exception that had
+     * been put off. */
     mt_drop_or_put_off(value);
     mt_drop_or_put_off(meanwhile);
     return MEMTYPE_FAILED;

@@ -58,8 +58,8 @@ bool mt_read_cupy(PyObject *object, const mt_route *Py_UNUSED(route), mt_need ne
 
 /* JAX */
 
-/* Computes the size from the shape and dtype, at a fifth of the cost of asking the runtime. The
- * runtime is still asked about one-byte dtypes that numpy lacks, since it may pack several of those
+/* Computes the size from the shape and dtype, at a fifth of the cost of asking the runtime. For
+ * one-byte dtypes that numpy lacks, it still asks the runtime, which may pack several such elements
  * into a byte. */
 static bool read_jax_size(PyObject *array, mt_array *out, int *ndim)
 {
@@ -87,8 +87,8 @@ static bool read_jax_size(PyObject *array, mt_array *out, int *ndim)
     return read;
 }
 
-/* XLA prints a layout's dimensions from minor to major. This takes a tenth of the time of
- * array.format, which Python reads for any other layout. */
+/* Tests the layout's text, in which XLA lists the dimensions from minor to major. That takes a
+ * tenth of the time of reading array.format. For any other layout, Python reads array.format. */
 static bool is_row_major(PyObject *array, int ndim)
 {
     static const char *const row_major[] = {"{1,0}", "{2,1,0}", "{3,2,1,0}", "{4,3,2,1,0}"};
@@ -137,7 +137,7 @@ bool mt_read_jax(PyObject *object, const mt_route *route, mt_need need, mt_array
 
 /* Arrow */
 
-/* A Buffer that is not a slice of another. */
+/* Reads an Arrow Buffer, unless it is a slice of another Buffer. */
 bool mt_read_arrow(PyObject *object, const mt_route *route, mt_need need, mt_array *out)
 {
     MT_NAME(parent);

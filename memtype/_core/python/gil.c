@@ -1,6 +1,6 @@
 /* Taking the GIL from C. Python ends a thread that asks for the GIL once finalization has begun,
- * and in C++ that aborts the process. So from the exit handlers on, other threads are refused
- * instead. */
+ * and in C++ that aborts the process. So once the exit handlers start, mt_enter_python fails in
+ * every thread but the exiting one. */
 #include "binding.h"
 
 #include <dlfcn.h>
@@ -8,7 +8,7 @@
 #include "cache/busy.h"
 #include "ranges/clock.h"
 
-#define PATIENCE (5000 * MT_MILLISECOND) /* for threads that are in Python already */
+#define PATIENCE (5000 * MT_MILLISECOND) /* how long exit waits for threads already in Python */
 
 static _Atomic uintptr_t exiting_thread;
 static _Atomic long inside;
@@ -24,7 +24,8 @@ bool mt_enter_python(mt_gil *gil)
 {
     if (is_refused())
         return false;
-    /* Test again after counting: either this thread sees the exit, or the exit waits for it. */
+    /* Test again after adding to `inside`. Then either this thread sees that the exit has begun, or
+     * the exiting thread sees the count and waits. */
     atomic_fetch_add(&inside, 1);
     if (is_refused()) {
         atomic_fetch_sub(&inside, 1);
@@ -45,7 +46,7 @@ void mt_leave_python(mt_gil gil)
     atomic_fetch_sub(&inside, 1);
 }
 
-/* The limited API cannot ask whether this thread has the GIL. This function returns the state of
+/* The limited API cannot ask whether this thread has the GIL. `running_thread` returns the state of
  * the thread that is running Python, which before 3.12 may be another thread. */
 static PyThreadState *(*running_thread)(void);
 

@@ -1,5 +1,6 @@
-/* The calls that waiting.c makes into a GPU's driver. Each vendor's `_waiting` extension fills them
- * in. They return 0 or the driver's error. CUDA and HIP number these alike. */
+/* The calls that waiting.c makes into a GPU's driver. Each vendor's `_waiting` extension fills in
+ * the table. The calls return 0 or the driver's error. The constants below have the same values in
+ * CUDA and HIP. */
 #ifndef MT_GPU_CALLS_H
 #define MT_GPU_CALLS_H
 
@@ -13,8 +14,8 @@ enum { MT_GPU_RELAXED_CAPTURE = 2, MT_GPU_EVENT_WITHOUT_TIMING = 2 };
 
 typedef struct {
     const char *vendor;
-    /* Makes a stream's context current. A default stream is that of `device`, or if that is -1, of
-     * the thread. `leave` takes what a successful call put in *undo. */
+    /* Makes a stream's context current. A default stream belongs to `device`, or to the thread's
+     * current device if `device` is -1. After a success, pass the value in *undo to `leave`. */
     int (*enter)(void *stream, int device, int *undo);
     void (*leave)(int undo);
     int (*exchange_capture_mode)(int *mode);
@@ -24,10 +25,10 @@ typedef struct {
     int (*record_event)(void *event, void *stream);
     int (*query_event)(void *event);
     int (*destroy_event)(void *event);
-    int (*clear_last_error)(void); /* NULL if a failed call leaves nothing behind */
+    int (*clear_last_error)(void); /* NULL if a failed call leaves no error to clear */
 } mt_gpu_calls;
 
-/* 0 and 1 name a device's default stream, and 2 the calling thread's. */
+/* Handles 0 and 1 mean a device's default stream. Handle 2 means the per-thread default stream. */
 static inline bool mt_is_default_stream(const void *stream) { return (unsigned long)stream <= 2; }
 
 #endif

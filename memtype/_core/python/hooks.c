@@ -8,8 +8,9 @@ static PyObject *hooks_objection(PyObject *Py_UNUSED(module), PyObject *Py_UNUSE
     return Py_BuildValue("z", mt_hooks_objection());
 }
 
-/* True when the hooks work, False if it should be tried later. A refusal is a RuntimeError, or a
- * BlockingIOError if it lasts only while libc's code is writable. */
+/* Returns True once the hooks work, and False if the caller should try again later. Raises
+ * BlockingIOError if the hooks are refused only while libc's code is writable, and RuntimeError for
+ * any other refusal. */
 static PyObject *hooks_install(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing))
 {
     char reason[MT_REASON_SIZE];

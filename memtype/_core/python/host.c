@@ -66,8 +66,8 @@ static PyObject *mappings_can_query(PyObject *Py_UNUSED(module), PyObject *Py_UN
     return PyBool_FromLong(mt_mappings_can_query());
 }
 
-/* The paths of the libraries that make their own system calls. They matter only to the hooks, so
- * without those the list is empty. */
+/* The paths of the libraries that make their own system calls. Such libraries matter only to the
+ * hooks, so the list is empty if no hook is installed. */
 static PyObject *unheard_libraries(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
 {
     PyObject *list = PyList_New(0);

@@ -54,7 +54,7 @@ PyObject *mt_info_of(const mt_answer *answer)
     return mt_info_at(kind->object, answer->base, answer->size);
 }
 
-/* The number behind an int or a member of an enum, or `none`. */
+/* Returns the value of an int or of an enum member. Returns `none` if the field is None. */
 static long code(PyObject *field, long none)
 {
     if (field == Py_None)
@@ -115,7 +115,8 @@ static PyObject *info_at(Info *info, PyObject *const *args, Py_ssize_t count)
 {
     if (count != 2)
         return PyErr_Format(PyExc_TypeError, "_at() takes a base and a size");
-    /* Interned first, so that every copy of a driver's template inherits the number. */
+    /* Intern the kind first, so that every copy of a driver's template inherits the kind's
+     * number. */
     if (!mt_info_kind((PyObject *)info))
         return NULL;
     return with_bounds(info, args[0], args[1], info->fields[INFO_REASON]);

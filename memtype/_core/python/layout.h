@@ -8,7 +8,7 @@
 #define MT_MAX_DIMENSIONS 64
 
 typedef struct {
-    uint64_t address, itemsize; /* the address is the first element's, which need not be lowest */
+    uint64_t address, itemsize; /* `address` is the first element's, not always the lowest */
     int ndim;
     const int64_t *shape, *strides; /* NULL strides are row-major */
     int64_t stride_unit;            /* in bytes */
@@ -24,7 +24,7 @@ bool mt_malformed(const char *why); /* sets a ValueError and gives false */
 /* Fills the dimensions in from tuples; `strides` counts bytes, or is None. May raise. */
 bool mt_read_dimensions(PyObject *shape, PyObject *strides, mt_dimensions *room, mt_layout *out);
 
-/* These take a layout that mt_measure has accepted. */
+/* The next two functions take a layout that mt_measure has accepted. */
 void mt_own_dimensions(mt_layout *at, mt_dimensions *room);     /* copies them to `room` */
 unsigned mt_layout_flags(const mt_layout *at, uint64_t nbytes); /* MT_PERMUTED, MT_NOT_DENSE or 0 */
 
@@ -41,7 +41,7 @@ mt_inline mt_layout mt_buffer_layout(const Py_buffer *view)
         (uintptr_t)view->buf, (uint64_t)view->itemsize, view->ndim, view->shape, view->strides, 1};
 }
 
-/* For elements of whole bytes, or padded to them. */
+/* The tensor's elements must be whole bytes, or be padded to whole bytes. */
 mt_inline mt_layout mt_dlpack_layout(const dl_tensor *tensor)
 {
     unsigned itemsize = ((unsigned)tensor->bits * tensor->lanes + 7) / 8;

@@ -2,8 +2,8 @@
 
 _Static_assert(sizeof(unsigned long) == 8, "memtype needs a 64-bit platform");
 
-/* With str or int keys no Python code runs, so no other thread comes between the read and the
- * write. */
+/* Adds to a dict's value atomically. With str or int keys no Python code runs, so no other thread
+ * can run between the read and the write. */
 static PyObject *add(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
 {
     if (count != 3 || !PyDict_Check(args[0]))

@@ -6,8 +6,8 @@
 
 #include "ranges/slab.h"
 
-/* An exact int from 1 to 2**63 - 1, so that two of them add up without wrapping. False, with no
- * exception set, for anything else. */
+/* Reads an exact int from 1 to 2**63 - 1, a range in which the sum of two cannot wrap. For anything
+ * else it returns false, with no exception set. */
 mt_inline bool mt_peek_number(PyObject *object, uint64_t *out)
 {
     int overflow;

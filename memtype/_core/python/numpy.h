@@ -1,12 +1,13 @@
-/* The reader of numpy's arrays. It takes their fields directly, at a third of the cost of the
- * buffer protocol, which leaves time to check a view against the array that it is cut from. */
+/* The reader of numpy's arrays. It reads an array's C fields directly, at a third of the cost of
+ * the buffer protocol. The time saved pays for checking a view against its base array. */
 #ifndef MT_NUMPY_H
 #define MT_NUMPY_H
 
 #include "readers.h"
 
-/* The start of PyArrayObject. It is part of numpy's ABI: its macros, such as PyArray_DATA, compile
- * these offsets into every extension, and numpy 1 and 2 agree on them. */
+/* The start of PyArrayObject. This layout is part of numpy's ABI: numpy's macros, such as
+ * PyArray_DATA, compile these offsets into every extension, and numpy 1 and 2 use the same
+ * offsets. */
 typedef struct {
     PyObject_HEAD
     char *data;
@@ -20,7 +21,7 @@ typedef struct {
 #define WRITEABLE 0x400u
 #define WARNS_ON_WRITE 0x80000000u /* numpy exports such an array as read-only */
 
-/* A temporary copy that is to be written back has a base too, but owns its data. */
+/* A base alone does not make a view: a write-back copy has a base, but owns its data. */
 mt_inline bool mt_is_view(const ndarray *array)
 {
     return array->base && !(array->flags & OWNS_DATA);

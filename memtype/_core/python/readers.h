@@ -1,8 +1,9 @@
-/* Short cuts in C for the common arrays of each framework.
+/* Fast readers in C for the common arrays of each framework.
  *
- * memtype._buffers.describe decides what an object owns. A reader here accepts only the plain cases
- * in which it must come to the same answer. It gives false, with or without an exception, for
- * anything else: Python then describes the object, or says why it is refused. */
+ * memtype._buffers.describe decides what an object owns. A reader here accepts only the plain
+ * cases, in which its answer is sure to match that of `describe`. For anything else the reader
+ * returns false, with or without an exception. Python then describes the object, or says why the
+ * object is refused. */
 #ifndef MT_READERS_H
 #define MT_READERS_H
 
@@ -30,13 +31,14 @@ typedef bool mt_reader(PyObject *object, const mt_route *route, mt_need need, mt
 /* How to read the objects of one type. */
 struct mt_route {
     PyTypeObject *type;
-    mt_reader *read;   /* NULL: only Python can */
+    mt_reader *read;   /* NULL if only Python can read the type */
     bool plain_export; /* the buffer protocol alone gives the span */
     int (*describe_tensor)(void *object, dl_tensor *out);
     PyCFunction get_storage; /* set for a plain tensor, even if only Python can read it */
 };
 
-/* buffers.c. All of an object, by a reader or else by Python. False leaves an exception set. */
+/* buffers.c. mt_array_read reads an object with its type's reader, or else in Python. On failure it
+ * returns false with an exception set. */
 bool mt_array_read(PyObject *object, mt_need need, mt_array *out);
 mt_route mt_route_of(PyObject *object);
 bool mt_measure_description(PyObject *description, mt_array *out); /* takes a Description */
@@ -57,10 +59,12 @@ mt_reader mt_read_cupy, mt_read_jax, mt_read_arrow;
 mt_reader mt_read_torch;
 bool mt_prepare_torch(PyObject *tensor, mt_route *route);
 const dl_exchange *mt_exchange_in(PyObject *table); /* NULL, with no exception, if there is none */
-/* The storage's memory, without copying it. False, perhaps with an exception, for other tensors. */
+/* If the tensor is copy-on-write, finds its storage's memory without causing the copy. For other
+ * tensors it returns false, perhaps with an exception set. */
 bool mt_copy_on_write_range(PyObject *tensor, const mt_route *route, mt_range *out);
-/* The span of a tensor that still lies in the storage that a view.owner holds. This spares asking
- * the tensor for its storage. It declines anything else, as a reader does. */
+/* Reads the span of a tensor, provided that the tensor still lies in `storage`, which comes from a
+ * view.owner. That saves asking the tensor for its storage. In any other case the function returns
+ * false, as a reader does. */
 bool mt_read_torch_again(PyObject *object, const mt_route *route, PyObject *storage, mt_array *out);
 bool mt_exported_tensor_has_moved(PyObject *capsule); /* takes the base of any numpy array */
 bool mt_is_torch_storage(PyObject *object);
@@ -69,7 +73,8 @@ bool mt_storage_range(PyObject *storage, mt_range *out);
 /* segments.c */
 PyObject *mt_segments(PyObject *module, PyObject *object);
 
-/* After a short cut has declined: clears its error, unless that is an interrupt. */
+/* Call this after a reader has declined. It clears the reader's error and returns true, unless the
+ * error is an interrupt or an exit. */
 mt_inline bool mt_may_ask_python(void)
 {
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))

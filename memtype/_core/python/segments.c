@@ -21,8 +21,9 @@ const mt_buffer *mt_segments_source(PyObject *object)
     return Py_IS_TYPE(object, segments_type) ? &((Segments *)object)->source : NULL;
 }
 
-/* The inner dimensions that are contiguous make up one piece. Leaves the outer ones in `outer`,
- * without those of length one, and gives their number. */
+/* The contiguous inner dimensions make up one piece, whose size goes in *piece. The other
+ * dimensions go in `outer`, except for those of length 1. Returns the number of dimensions in
+ * `outer`. */
 static int split(const mt_layout *at, uint64_t *piece, mt_dimensions *outer)
 {
     int inner = at->ndim, count = 0;
@@ -39,7 +40,8 @@ static int split(const mt_layout *at, uint64_t *piece, mt_dimensions *outer)
     return count;
 }
 
-/* From the innermost dimension out: the rows so far are repeated at each step of the next one. */
+/* Works from the innermost dimension outwards. For each index of a dimension, it copies the rows
+ * made so far and shifts them by that dimension's stride. */
 static void fill(row *rows, row first, const mt_dimensions *outer, int ndim)
 {
     size_t done = 1;
@@ -58,7 +60,7 @@ static void fill(row *rows, row first, const mt_dimensions *outer, int ndim)
     }
 }
 
-/* Runs no Python code, which could change the array that the layout points into. */
+/* Runs no Python code, because such code could change the array that the layout points into. */
 static row *make_rows(const mt_array *array, Py_ssize_t *count)
 {
     mt_dimensions outer;
@@ -161,7 +163,7 @@ static PyType_Spec spec = {
     "memtype._core.Segments", sizeof(Segments), 0,
     Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
 
-/* Refuses a buffer whose bytes are not its values, and waits for JAX to compute them. */
+/* Refuses a buffer whose bytes are not its values. For JAX, waits until the values are computed. */
 static bool await_values(PyObject *object, unsigned flags)
 {
     if (mt_likely(!(flags & (MT_NOT_VALUES | MT_NAMES_ITS_WORK))))

@@ -10,8 +10,8 @@ static uint64_t sync_for_guards(mt_cache *cache)
     return count;
 }
 
-/* The address counts as held, since whoever registers memory must hold it. The guard that is made
- * next queries the mapping in any case. */
+/* The address counts as held, because whoever registers memory must hold that memory. The guard
+ * that is made next queries the mapping in any case. */
 static int identify(mt_cache *cache, uint64_t first, uint64_t last, mt_answer *out,
                     PyObject **error)
 {

@@ -7,7 +7,7 @@
 
 const char *mt_lasting_text(PyObject *text)
 {
-    static PyObject *texts; /* a dict that holds the bytes of each for good */
+    static PyObject *texts; /* maps each str to its bytes, which are never freed */
     if (!texts && !(texts = PyDict_New()))
         return NULL;
     PyObject *bytes = PyDict_GetItemWithError(texts, text);

@@ -297,7 +297,7 @@ static PyObject *table_await_frees(Table *self, PyObject *argument)
 
 /* Drivers */
 
-/* A failure is not reported here: the slow path follows, asks again and raises. */
+/* A failure is not reported here. The slow path runs next, calls the function again, and raises. */
 static int stamp_in_python(void *function, uint64_t address, uint64_t *id)
 {
     mt_gil gil;
@@ -452,8 +452,8 @@ static PyObject *table_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
     return (PyObject *)self;
 }
 
-/* There is no tp_clear. The stamp functions must outlive the table, and a cycle through one of them
- * can be broken elsewhere. */
+/* There is no tp_clear. The stamp functions must outlive the table, and the collector can break a
+ * cycle through a stamp function at some other object. */
 static int table_traverse(Table *self, visitproc visit, void *arg)
 {
     for (int i = 0; i < MT_MAX_DRIVERS; i++)

@@ -17,14 +17,16 @@ typedef struct {
     bool takes_hints; /* whether hints are returned unchecked; false once closed */
     mt_memo *memos;   /* by record index: the MemInfo that a hit returns */
     size_t memo_count;
-    /* The MemInfos of answers that span several entries. A large numpy array has two mappings. */
+    /* The MemInfos of answers that span several entries, as for a large numpy array, which lies in
+     * two mappings. */
     struct {
         mt_answer answer;
         PyObject *info;
     } spanning[MT_SPANNING];
     PyObject *stamps[MT_MAX_DRIVERS];
     uint64_t hints, hits[MT_CHECKS]; /* counts for the callers that hold the GIL */
-    PyObject *on_miss; /* or NULL: called with the seconds of each miss that C answers for Python */
+    /* may be NULL; is passed the seconds of each miss from Python that C answers */
+    PyObject *on_miss;
 } Table;
 
 extern PyType_Spec mt_table_spec;

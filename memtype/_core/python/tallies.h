@@ -1,4 +1,4 @@
-/* Counters of C as Python objects. GIL held; NULL leaves an exception set. */
+/* Converts C counters to Python objects. The GIL is held. A NULL result has an exception set. */
 #ifndef MT_TALLIES_H
 #define MT_TALLIES_H
 
@@ -6,7 +6,8 @@
 
 #include "ranges/reasons.h"
 
-/* Takes over `key`. On a failure the dict is dropped. A count of 0 is left out. */
+/* Sets dict[key] to `count`, unless that is 0, and releases `key`. On a failure it releases the
+ * dict too, and returns NULL. */
 static inline PyObject *mt_with_count(PyObject *dict, PyObject *key, uint64_t count)
 {
     PyObject *value = dict && key ? PyLong_FromUnsignedLong(count) : NULL;
@@ -17,7 +18,7 @@ static inline PyObject *mt_with_count(PyObject *dict, PyObject *key, uint64_t co
     return dict;
 }
 
-/* By the exponents of mt_size_class. */
+/* The dict's keys are the exponents that mt_size_class returns. */
 static inline PyObject *mt_sizes_as_dict(const uint64_t sizes[65])
 {
     PyObject *dict = PyDict_New();

@@ -7,7 +7,7 @@
 /* Functions of torch._C, held for good. */
 typedef struct {
     PyObject *object, *self;
-    /* A third faster than a normal call; NULL if it takes a tuple. */
+    /* Calling this is a third faster than a normal call. NULL if the function takes a tuple. */
     _PyCFunctionFastWithKeywords direct;
 } function;
 
@@ -66,7 +66,8 @@ static bool learn_storage(PyObject *storage)
     return mt_is_torch_storage(storage);
 }
 
-/* data_ptr() gives a copy-on-write storage memory of its own, so a write reaches no other tensor.
+/* If the storage is copy-on-write, data_ptr() makes the copy. So a write to the returned range
+ * reaches no other tensor.
  */
 bool mt_storage_range(PyObject *storage, mt_range *out)
 {
@@ -92,7 +93,7 @@ bool mt_copy_on_write_range(PyObject *tensor, const mt_route *route, mt_range *o
     return read;
 }
 
-/* Avoids is_conj() and is_neg(). Each releases the GIL, and getting it back from a busy thread
+/* Avoids is_conj() and is_neg(). Each releases the GIL, and getting the GIL back from a busy thread
  * takes milliseconds. */
 static bool has_no_lazy_bits(PyObject *tensor)
 {
@@ -149,8 +150,9 @@ bool mt_read_torch_again(PyObject *object, const mt_route *route, PyObject *stor
 
 /* numpy.from_dlpack(tensor) keeps only the tensor's export, and torch has no call that leads from
  * an export back to its tensor. But torch stores the tensor's handle just before the export, and
- * points the export's context at it. That layout is private, so we first confirm it on a sample
- * export of our own. We then trust it only for exports that have the sample's deleter. */
+ * points the export's context at that handle. This layout is private, so we first confirm the
+ * layout on a sample export of our own. We then rely on the layout only for exports that have the
+ * sample's deleter. */
 
 typedef struct {
     void **context, *deleter;
@@ -158,7 +160,8 @@ typedef struct {
     bool is_versioned;
 } managed_export;
 
-/* False unless the capsule has one of these names, and its context is the word before the export.
+/* Returns true only if the capsule has one of the two names, and the export's context points to the
+ * word just before the export.
  */
 static bool open_export(PyObject *capsule, const char *versioned_name, const char *legacy_name,
                         managed_export *out)
@@ -194,7 +197,8 @@ static bool is_like_sample(const managed_export *export)
 
 typedef int32_t (*get_data_function)(void *tensor, void **data); /* of torch's stable C ABI */
 
-/* NULL unless it is safe to pass the export's context to the function. */
+/* Returns torch's get_data_function, or NULL if the export's context cannot safely be passed to
+ * it. */
 static get_data_function get_data_for(const managed_export *export)
 {
     static void *last_deleter;

@@ -1,5 +1,6 @@
-/* Waits for the work queued on a buffer. memtype._buffers.waiting says what a Python object stands
- * for; the streams of torch and CuPy are found here, since an idle one is on the path of a hit. */
+/* Waits for the work queued on a buffer. memtype._buffers.waiting turns a Python object into the
+ * stream or event to wait for. But the current streams of torch and CuPy are found here in C,
+ * because even a hit must check that the stream is idle. */
 #include "waiting.h"
 
 #include <sched.h>
@@ -14,7 +15,8 @@
 #define LONGEST_SLEEP (MT_MILLISECOND / 2)
 #define SIGNALS_EVERY (20 * MT_MILLISECOND)
 
-enum { RAISED = -2, CAPTURING = -3 }; /* besides the driver's statuses, and MT_GPU_UNUSED */
+/* our own statuses, as is MT_GPU_UNUSED; others are the driver's */
+enum { RAISED = -2, CAPTURING = -3 };
 
 /* A stream or an event of a GPU's driver. Without `gpu`, the handle is a Python function that tells
  * whether the work is done. */
@@ -24,7 +26,7 @@ typedef struct {
     int device; /* for a default stream; -1 means the thread's current device */
 } work;
 
-/* Asking. These give 0 for work that is done, and MT_GPU_NOT_READY for work that is not. */
+/* Queries. These functions return 0 if the work is done, and MT_GPU_NOT_READY if it is not. */
 
 static int ask_python(PyObject *done)
 {
@@ -48,7 +50,7 @@ static int query_relaxed(const mt_gpu_calls *gpu, int (*query)(void *), void *ha
     return status;
 }
 
-/* For an event or a function. It needs no GIL. */
+/* Queries an event or a Python function. The caller need not hold the GIL. */
 static int ask(const work *it)
 {
     return it->gpu ? query_relaxed(it->gpu, it->gpu->query_event, it->handle)
@@ -68,13 +70,14 @@ static int query_stream(const work *stream)
                ?: query_relaxed(stream->gpu, stream->gpu->query_stream, stream->handle);
 }
 
-/* If the stream is busy and `event` is given, also records a new event at its end. Polling the
- * stream itself would wait for what other threads queue later, perhaps for ever. */
+/* If the stream is busy and `event` is given, also records a new event at the end of the stream.
+ * Polling the stream itself would also wait for the work that other threads queue later, perhaps
+ * for ever. */
 static int ask_stream(const work *stream, void **event)
 {
     const mt_gpu_calls *gpu = stream->gpu;
-    /* Only a default stream needs its context to be current. Other streams need it just to create
-     * the event. */
+    /* Only a default stream needs its context to be current for a query. Other streams need their
+     * context only to create the event. */
     int undo, status;
     if (!mt_is_default_stream(stream->handle) &&
         (!(status = query_stream(stream)) || status == CAPTURING))
@@ -103,7 +106,7 @@ static void pause_after(uint64_t waited)
         nanosleep(&(struct timespec){.tv_nsec = (long)Py_MIN(waited / 64, LONGEST_SLEEP)}, NULL);
 }
 
-/* Polls an event or a function. The drivers' own waits cannot be interrupted. */
+/* Polls an event or a function. It polls because the drivers' own waits cannot be interrupted. */
 static int block(mt_waiter *waiter, const work *it)
 {
     uint64_t began = mt_now(), now = began;
@@ -186,13 +189,13 @@ static int wait_for_stream(mt_waiter *waiter, const work *stream)
 enum { TORCH, CUPY, FRAMEWORKS };
 
 static struct framework {
-    mt_name name, handle; /* of the module, and of a stream's attribute */
-    /* What is learned below is held for good, since another thread may be using it. */
+    mt_name name, handle; /* the module's name, and the attribute that holds a stream's handle */
+    /* The references below are never released, because another thread may be using them. */
     PyObject *module;
     PyObject *is_started;        /* a function, or NULL */
     const mt_gpu_calls *gpu;     /* NULL until the framework has started on a GPU */
     const dl_exchange *exchange; /* torch's C route to the current stream, or NULL */
-    PyObject *current_stream;    /* a function of the device */
+    PyObject *current_stream;    /* takes a device, and returns its current stream */
 } frameworks[FRAMEWORKS] = {{.name.text = "torch", .handle.text = "cuda_stream"},
                             {.name.text = "cupy", .handle.text = "ptr"}};
 
@@ -253,7 +256,8 @@ static bool current_stream(struct framework *it, int device, work *out)
     return read;
 }
 
-/* For a bare address, `bare` describes its memory. It is NULL for the framework's own arrays. */
+/* For a bare address, `bare` describes the memory. For the framework's own arrays, `bare` is
+ * NULL. */
 static int wait_for_framework(mt_waiter *waiter, int which, int device, const memtype_info *bare)
 {
     uint64_t bit = device < 63 ? 1ull << (device + 1) : 0;
@@ -269,7 +273,8 @@ static int wait_for_framework(mt_waiter *waiter, int which, int device, const me
     return ready;
 }
 
-/* Waits for a memtype._buffers.description.Work that Python has returned. */
+/* Asks the named Python function for a memtype._buffers.description.Work, and waits for that
+ * work. */
 static int wait_for_named(mt_waiter *waiter, const char *function_name, PyObject *subject,
                           const memtype_info *memory)
 {

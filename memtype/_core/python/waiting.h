@@ -6,7 +6,7 @@
 
 #define MT_STREAMS_REMEMBERED 8
 
-/* The state of one call of the user's, which may cover many buffers. */
+/* The state of waiting during one call by the user. One call may cover many buffers. */
 typedef struct {
     PyObject *how;        /* borrowed: the value of `wait=` */
     bool blocks;          /* if not, unfinished work is reported and not waited for */
@@ -23,22 +23,24 @@ typedef struct {
     } streams[MT_STREAMS_REMEMBERED]; /* the last ones that have been waited for */
 } mt_waiter;
 
-/* An initializer would also zero `streams`, which is too slow for every hit. */
+/* Clears only the fields before `streams`. Zeroing `streams` too would slow every hit. */
 static inline void mt_begin_waiting(mt_waiter *waiter, PyObject *how, bool blocks)
 {
     __builtin_memset(waiter, 0, offsetof(mt_waiter, streams));
     waiter->how = how, waiter->blocks = blocks;
 }
 
-/* Whether a bare address of this type waits for the frameworks' current streams. */
+/* Whether a call on a bare address of this memory type waits for the frameworks' current
+ * streams. */
 static inline bool mt_has_streams(int32_t type)
 {
     return type == MEMTYPE_DEVICE || type == MEMTYPE_MANAGED;
 }
 
-/* `buffer` is NULL for a bare address, and `kind` is that of the memory (cache/kinds.h), or 0.
- * Returns 1 once the work is done, 0 if it is not and the waiter does not block, and -1 with an
- * exception. It may run Python code, and releases the GIL while it blocks: hold no lock. */
+/* `buffer` is NULL for a bare address. `kind` is the memory's kind (cache/kinds.h), or 0. Returns 1
+ * once the work is done, 0 if the work is unfinished and the waiter does not block, and -1 with an
+ * exception. The call may run Python code, and releases the GIL while it blocks, so the caller must
+ * hold no lock. */
 int mt_wait(mt_waiter *waiter, const mt_buffer *buffer, uint32_t kind);
 
 #endif

@@ -1,5 +1,5 @@
-/* Exact counters that threads bump without sharing a cache line or a locked instruction. Each
- * thread has its own set of them, called a "lane". */
+/* Exact counters that threads increment with no locked instruction and no shared cache line. Each
+ * thread has its own set of counters, called a "lane". */
 #ifndef MT_COUNTERS_H
 #define MT_COUNTERS_H
 
@@ -17,7 +17,7 @@ typedef struct {
     _Atomic uint64_t *count;
     uint64_t version;
     memtype_info info;
-    unsigned level; /* its front in the table, which the next query tries first */
+    unsigned level; /* the answer's front table, which the next query tries first */
 } mt_recent;
 
 /* Lanes are 4 KiB apart, so that a lane's offset can be masked straight out of a hash. */
@@ -51,14 +51,14 @@ mt_inline uintptr_t mt_thread_identity(void)
 #endif
 }
 
-/* The first lane that a thread tries. An identity is an address in the thread's stack, and stacks
- * can all have the same alignment, so the hash mixes all of its bits. */
+/* The first lane that a thread tries. A thread's identity is an address in the thread's stack, and
+ * stacks can all have the same alignment, so the hash mixes all the bits of the identity. */
 mt_inline unsigned mt_home_lane(uintptr_t thread)
 {
     return (unsigned)(thread * 0x9e3779b97f4a7c15ull >> 44) / sizeof(mt_lane) % MT_LANES;
 }
 
-/* Sizes are counted by the power of two that they round up to: this is its exponent. */
+/* Rounds a size up to a power of two, and returns the exponent. Sizes are counted by exponent. */
 mt_inline unsigned mt_size_class(uint64_t nbytes)
 {
     return nbytes > 1 ? 64 - (unsigned)__builtin_clzll(nbytes - 1) : 0;
@@ -71,7 +71,7 @@ mt_inline void mt_bump(_Atomic uint64_t *count)
                           memory_order_relaxed);
 }
 
-/* This thread's lane, if it owns its home lane or the next. Otherwise NULL. */
+/* Returns this thread's lane, if that is its home lane or the next lane. Otherwise returns NULL. */
 mt_inline mt_lane *mt_own_lane(mt_counters *counters)
 {
     uintptr_t thread = mt_thread_identity();

@@ -7,7 +7,8 @@ static uint64_t priority(const mt_interval *node)
     return (hash ^ hash >> 32) * 0xd6e8feb86659fd93ull;
 }
 
-/* Equal intervals are ordered by their nodes' addresses, so that each has exactly one place. */
+/* Equal intervals are ordered by their nodes' addresses, so that each node has exactly one
+ * place. */
 static bool before(const mt_interval *a, const mt_interval *b)
 {
     if (mt_likely(a->first != b->first))

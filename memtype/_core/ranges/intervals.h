@@ -1,6 +1,6 @@
 /* A set of intervals that may overlap. The caller embeds the nodes in its own structs and does the
  * locking; nothing here allocates. It is a treap ordered by start and then by end, in which each
- * node also knows the highest end below it. Every operation takes logarithmic time. */
+ * node also knows the highest end in its subtree. Every operation takes logarithmic time. */
 #ifndef MT_INTERVALS_H
 #define MT_INTERVALS_H
 

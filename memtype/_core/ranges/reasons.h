@@ -1,5 +1,5 @@
 /* Counts how often each reason was given for not caching. It takes no lock. A reason is text that
- * lasts as long as the process, and is told from others by its address. */
+ * lasts as long as the process, and reasons are compared by address. */
 #ifndef MT_REASONS_H
 #define MT_REASONS_H
 
@@ -7,7 +7,7 @@
 
 #define MT_MAX_REASONS 64
 
-/* It starts out zeroed. The last row has no text: it counts the reasons that found no free row. */
+/* Starts out zeroed. The last row has no text, and counts the reasons that found no free row. */
 typedef struct {
     struct {
         _Atomic(const char *) text;

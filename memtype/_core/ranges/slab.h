@@ -1,4 +1,5 @@
-/* Type-stable storage: items are named by index, never move, and stay readable until destroy. */
+/* Type-stable storage. Items are identified by index, never move, and stay readable until the slab
+ * is destroyed. */
 #ifndef MT_SLAB_H
 #define MT_SLAB_H
 
@@ -12,7 +13,8 @@
 #define mt_inline static inline __attribute__((always_inline))
 
 /* Whatever is read without a lock is stored with release and loaded with acquire. A reader that
- * sees a writer's data therefore also sees the version change that came before it, with no fence.
+ * sees a writer's data therefore also sees the version change that came before the data, with no
+ * fence.
  */
 #define mt_load(field) atomic_load_explicit(&(field), memory_order_acquire)
 #define mt_store(field, value) atomic_store_explicit(&(field), (value), memory_order_release)

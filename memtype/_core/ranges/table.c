@@ -2,8 +2,8 @@
 
 #include <sys/mman.h>
 
-/* These fields are stored after a chunk's records, so that entries which use neither never touch
- * that memory. */
+/* These fields are stored after a chunk's records, so that an entry which has no id and is not
+ * evictable never touches their memory. */
 typedef struct {
     _Atomic uint64_t id;
     uint32_t older, newer;
@@ -59,7 +59,8 @@ static bool entry_at(mt_table *table, uint32_t index, mt_entry *out)
     return index && mt_table_read(table, index, mt_load(mt_table_record(table, index)->first), out);
 }
 
-/* The other slot of an aligned pair. An entry goes there if its home slot is taken. */
+/* The other slot of an aligned pair. An entry goes in that slot if the entry's home slot is
+ * taken. */
 mt_inline _Atomic uint32_t *neighbour(_Atomic uint32_t *slot)
 {
     return (_Atomic uint32_t *)((uintptr_t)slot ^ sizeof *slot);
@@ -76,7 +77,7 @@ static void remember(mt_table *table, _Atomic uint32_t *home, uint32_t index)
     uint32_t tenant = mt_load(*home);
     bool taken = mt_load(mt_table_record(table, tenant)->version);
     if (taken && mt_load(mt_table_record(table, mt_load(*neighbour(home)))->version)) {
-        mt_store(*neighbour(home), tenant); /* both are taken: the older hint goes */
+        mt_store(*neighbour(home), tenant); /* both slots are taken, so the older hint is dropped */
         taken = false;
     }
     mt_store(*(taken ? neighbour(home) : home), index);
@@ -96,7 +97,8 @@ bool mt_table_search(mt_table *table, uint64_t address, mt_entry *out)
         homes[level] = mt_front_slot(&table->fronts[level], address);
         if ((level != MT_FINE && try_slot(table, homes[level], address, out)) ||
             try_slot(table, neighbour(homes[level]), address, out)) {
-            /* Most queries are for the start of a buffer, so that granule gets a fine slot too. */
+            /* Most queries are for the start of a buffer, so a large entry's first granule also
+             * gets a slot in the fine table. */
             if (level != MT_FINE &&
                 !((address ^ out->first) & mt_load(table->fronts[MT_FINE].granule_mask)))
                 remember(table, homes[MT_FINE], out->index);
@@ -208,7 +210,8 @@ static void tune_fronts(mt_table *table)
 
 bool mt_table_reserve(mt_table *table)
 {
-    /* A removal puts back at most two ends. */
+    /* Three records: a removal reinserts up to two ends of cut entries, and an insertion
+     * follows. */
     return mt_slab_reserve(&table->records, ITEM_SIZE, 3) && mt_tree_reserve(&table->tree, 3);
 }
 

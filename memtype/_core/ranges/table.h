@@ -13,7 +13,7 @@
 
 #include "tree.h"
 
-/* The table's own bits of a value. The rest are the owner's. */
+/* The bits of a value that the table uses. The table's owner may use the other bits. */
 #define MT_EVICTABLE (1ull << 15) /* kept in a queue, oldest first */
 #define MT_HAS_ID (1ull << 14)
 
@@ -29,14 +29,14 @@ typedef struct {
 
 /* A front table is a hash table that maps an address's "granule" (the aligned block that it lies
  * in) to a record. In the fine table, the granule's size follows the spacing of the intervals, so
- * that few share one. Each coarser table holds the intervals that would span many granules of the
- * previous table. */
+ * that few intervals share a granule. Each coarser table holds the intervals that would span many
+ * granules of the previous table. */
 enum { MT_FINE, MT_FRONTS = 3 };
 #define MT_MANY_GRANULES 16
 #define MT_FRONT_MAX_BITS 28
 
-/* A reader may see any mix of old and new fields. That is safe: `slots` only grows, and it is
- * stored before the `shift` that lets a reader index further into it. */
+/* A reader may see any mix of old and new fields. That is safe: `slots` only grows, and a larger
+ * `slots` is stored before the `shift` that lets a reader index the extra slots. */
 typedef struct {
     _Atomic uint64_t granule_mask, multiplier;
     _Atomic unsigned shift; /* 64 - log2(slots) */
@@ -117,28 +117,28 @@ mt_inline bool mt_table_probe(mt_table *table, uint64_t address, mt_entry *out)
                          out);
 }
 
-/* Looks everywhere that mt_table_probe does not. It takes the lock only if it finds nothing while a
- * writer is at work. */
+/* Looks everywhere that mt_table_probe does not. It takes the lock only if the search finds nothing
+ * while a writer is at work. */
 bool mt_table_search(mt_table *table, uint64_t address, mt_entry *out);
 
-/* Lock not held. The entry that holds `address`. */
+/* Finds the entry that holds `address`. The caller must not hold the lock. */
 mt_inline bool mt_table_find(mt_table *table, uint64_t address, mt_entry *out)
 {
     return mt_likely(mt_table_probe(table, address, out)) || mt_table_search(table, address, out);
 }
 
-/* The id given at insertion. If none was given, a number unique to that insertion, which the pieces
- * left by a cut keep. Without the lock, the result is valid only if mt_table_holds is true
- * afterwards. */
+/* Returns the id given when the entry was inserted. If no id was given, returns a number unique to
+ * that insertion. The pieces left by a cut keep the same number. Without the lock, the result is
+ * valid only if mt_table_holds is true afterwards. */
 uint64_t mt_table_id(mt_table *table, const mt_entry *entry);
 
 void mt_table_lock(mt_table *table);
 void mt_table_unlock(mt_table *table);
 
-/* The lock is held for all of the rest. */
+/* The caller must hold the lock for all the functions below. */
 
-/* Finds the first entry that ends at or after `address`. The second function finds the last that
- * starts at or before it. */
+/* mt_table_next finds the first entry that ends at or after `address`. mt_table_previous finds the
+ * last entry that starts at or before `address`. */
 bool mt_table_next(mt_table *table, uint64_t address, mt_entry *out);
 bool mt_table_previous(mt_table *table, uint64_t address, mt_entry *out);
 bool mt_table_oldest(mt_table *table, mt_entry *out);
@@ -147,14 +147,15 @@ bool mt_table_oldest(mt_table *table, mt_entry *out);
 bool mt_table_reserve(mt_table *table);
 
 /* Maps all the memory that this many entries need, and sets `prepared` if that succeeds. Changes
- * then make no system call until the table outgrows it. */
+ * then make no system call until the table outgrows that memory. */
 void mt_table_prepare(mt_table *table, uint64_t entries);
 
 /* The range must not overlap any entry. An `id` of 0 means none. */
 void mt_table_insert(mt_table *table, uint64_t first, uint64_t last, uint64_t value, uint64_t id);
 void mt_table_erase(mt_table *table, const mt_entry *entry); /* needs no reserve */
 
-/* Takes [first, last] out of one entry, or out of all. What is left keeps its value and id. */
+/* mt_table_cut takes [first, last] out of one entry, and mt_table_remove takes it out of every
+ * entry. What is left of an entry keeps its value and id. */
 void mt_table_cut(mt_table *table, const mt_entry *entry, uint64_t first, uint64_t last);
 void mt_table_remove(mt_table *table, uint64_t first, uint64_t last);
 void mt_table_clear(mt_table *table);

@@ -30,7 +30,7 @@ uint32_t mt_tree_floor(mt_tree *tree, uint64_t key)
 {
     uint32_t index = mt_load(tree->root);
     for (uint32_t levels = mt_load(tree->height); levels && index; levels--) {
-        /* Beside a writer, a value can be taken for a node's index. */
+        /* If a writer is at work, `index` may be a leaf's value and not a node's index. */
         mt_node *chunk = mt_slab_chunk(&tree->nodes, index);
         if (mt_unlikely(!chunk))
             return 0;
@@ -144,7 +144,7 @@ bool mt_tree_reserve(mt_tree *tree, uint32_t inserts)
             mt_slab_reserve(&tree->nodes, sizeof(mt_node), inserts * tallest));
 }
 
-/* Tells the ancestors of path[level] its least key. */
+/* Copies the least key of the node at path[level] into that node's ancestors. */
 static void update_least(mt_tree *tree, unsigned level, unsigned height)
 {
     mt_step *path = tree->path;
@@ -179,8 +179,8 @@ void mt_tree_insert(mt_tree *tree, uint64_t key, uint32_t value)
         unsigned at = path[level].at + (mt_load(node->keys[path[level].at]) < key);
         uint32_t sibling = 0;
         if (mt_load(node->slots[MT_FANOUT - 1])) {
-            /* Allocators hand out rising or falling addresses: an even split at either end would
-             * leave every node half empty. */
+            /* Allocators hand out rising or falling addresses, so most insertions are at one end of
+             * a node. Splitting evenly there would leave every node half empty. */
             unsigned kept = at == MT_FANOUT ? MT_FANOUT - 3 : at <= 1 ? 3 : MT_FANOUT / 2;
             sibling = new_node(tree);
             mt_node *right = node_at(tree, sibling);
@@ -236,7 +236,8 @@ void mt_tree_erase(mt_tree *tree, uint64_t key)
             update_least(tree, level, height);
         if (left > MT_FANOUT / 4 || level + 1 == height)
             break;
-        /* Go on only if a child of the parent is to go: this one if empty, or a merged one. */
+        /* Go up a level only if the parent loses a child: either this node is empty, or two
+         * siblings have merged. */
         mt_step *up = &path[level + 1];
         if (left && merge(tree, up->node, up->at))
             up->at++;

@@ -1,7 +1,8 @@
 /* A B+tree from 64-bit keys to non-zero 32-bit values, with one writer at a time.
  *
- * mt_tree_floor may run beside the writer. It is then memory-safe and ends, but may give any value
- * that was ever stored, a node's index, or 0: the caller validates what it gets. */
+ * mt_tree_floor may run at the same time as the writer. The call is then memory-safe and
+ * terminates, but may return any value that was ever stored, a node's index, or 0. So the caller
+ * must validate the result. */
 #ifndef MT_TREE_H
 #define MT_TREE_H
 
@@ -26,8 +27,9 @@ typedef struct {
     _Atomic uint32_t root, height;
     mt_slab nodes;
 
-    /* Only the writer uses the rest. One change takes several searches, nearly always in one leaf,
-     * so the path to the last leaf is kept. It is valid for the keys from `low` up to `high`. */
+    /* Only the writer uses the fields below. One change takes several searches, nearly always in
+     * the same leaf, so the path to the most recent leaf is cached. That path is valid for the keys
+     * from `low` up to `high`. */
     _Alignas(64) uint64_t low, high;
     mt_step path[MT_MAX_HEIGHT]; /* from the leaf to the root */
     uint32_t free, spare;        /* the list of released nodes, and its length */
@@ -36,7 +38,7 @@ typedef struct {
 /* The value at the greatest key <= `key`. If there is none, the value at the least key, or 0. */
 uint32_t mt_tree_floor(mt_tree *tree, uint64_t key);
 
-/* The rest is for the writer. */
+/* Only the writer may call the functions below. */
 
 uint32_t mt_tree_seek(mt_tree *tree, uint64_t key); /* as mt_tree_floor */
 
