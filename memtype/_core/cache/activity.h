@@ -1,7 +1,7 @@
-/* A count of a GPU driver's calls into the kernel. Most of its allocations cannot be freed without
- * one, so an answer that was checked while the count stood still holds until the count moves.
- *
- * A source hands this to a cache in a capsule. It must last as long as the process. */
+/* A count of a GPU driver's calls into the kernel. The driver cannot free most allocations without
+ * such a call. So if the count did not move while an answer was checked, that answer stays valid
+ * until the count moves. A source passes this struct to a cache in a capsule. The struct must last
+ * as long as the process. */
 #ifndef MT_ACTIVITY_H
 #define MT_ACTIVITY_H
 
@@ -16,22 +16,24 @@
 
 typedef struct {
     _Alignas(64) _Atomic uint64_t calls;
-    /* The driver's import slot for the counted function. Calls are counted while it holds
-     * `hook`. */
+    /* The driver's import slot for the counted function. Calls are counted only while the slot
+     * holds `hook`. */
     void *_Atomic *slot;
     void *hook;
-    /* Whether a probe has shown that the driver's calls move the count. It is asked before each
-     * check that might be noted, on any thread, with no lock held and perhaps without the GIL. */
+    /* Returns whether a probe has shown that the driver's calls move the count. It is called before
+     * each check that might be remembered for an epoch: on any thread, with no lock held, and
+     * perhaps without the GIL. */
     bool (*proven)(void);
     /* Whether a VMM chunk is accessible now. An inaccessible chunk can be unmapped with no kernel
      * call, and removing access does not change its stamp. So each check of a VMM chunk calls this,
      * under the same conditions as `proven`. */
     bool (*has_access)(uint64_t address, int device);
-    /* The milliseconds since any other thread last came back from the kernel: from any call, or
-     * only from one that can change memory. This takes no lock and does not call the driver. */
+    /* Returns the milliseconds since any other thread last returned from the kernel. With
+     * `counting_queries` any call counts, and without it only calls that can change memory. The
+     * function takes no lock and does not call the driver. */
     uint64_t (*ms_since_last_call)(bool counting_queries);
-    /* Says whether the driver has yet to start, in which case it owns no memory. The pointer is
-     * NULL once it has started. */
+    /* Returns true if the driver has not started yet, and so owns no memory. Once the driver has
+     * started, this function pointer is NULL. */
     bool (*_Atomic is_off)(void);
 } mt_activity;
 

@@ -1,4 +1,5 @@
-/* How a driver describes an allocation from C. It hands the function over in a capsule. */
+/* How a driver describes an allocation without Python. The driver supplies an mt_describe_fn in a
+ * capsule. */
 #ifndef MT_ALLOCATION_H
 #define MT_ALLOCATION_H
 
@@ -14,8 +15,8 @@ typedef struct {
     uint32_t signature;
 } mt_allocation;
 
-/* False if the address is not the driver's, has no signature, or the call fails. `context` is the
- * capsule's. It runs with or without the GIL. */
+/* Returns false if the address is not the driver's, if the allocation has no signature, or if the
+ * call fails. `context` is the capsule's context. The function runs with or without the GIL. */
 typedef bool (*mt_describe_fn)(void *context, uint64_t address, mt_allocation *out);
 
 #endif

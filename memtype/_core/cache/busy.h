@@ -1,8 +1,10 @@
-/* A GPU's driver holds its own lock across long calls into the kernel, such as a pin of some GiB.
- * A query waits for that lock, and with the GIL it would stop every Python thread as well.
+/* A GPU's driver holds its own lock across long calls into the kernel, as when it pins several GiB.
+ * A query waits for that lock, and a query that held the GIL would stop every Python thread as
+ * well.
  *
- * So a caller that has the GIL gives it up while the driver is in the kernel. It does not always
- * do so, because beside a busy Python thread each hit would then wait milliseconds to get it back.
+ * So a caller that has the GIL releases it while the driver is in the kernel. At other times the
+ * caller keeps the GIL, because getting it back from a busy Python thread would add milliseconds to
+ * each hit.
  */
 #ifndef MT_BUSY_H
 #define MT_BUSY_H
@@ -10,8 +12,8 @@
 #include "activity.h"
 
 typedef struct {
-    _Atomic(mt_activity *) activity; /* the latest that any cache was given, or NULL */
-    /* Set by the Python binding. The first gives NULL if this thread does not have the GIL. */
+    _Atomic(mt_activity *) activity; /* the one most recently given to any cache, or NULL */
+    /* Set by the Python binding. release_gil returns NULL if this thread does not have the GIL. */
     void *(*release_gil)(void);
     void (*restore_gil)(void *thread_state);
 } mt_busy_state;

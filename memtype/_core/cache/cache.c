@@ -1,4 +1,4 @@
-/* A cache's life, its log, and every change to its table. */
+/* Creating and freeing a cache, its log of changes, and every change to its table. */
 #include "cache.h"
 
 #include <sys/mman.h>
@@ -55,8 +55,8 @@ static bool never(void) { return false; }
 
 void mt_cache_count(mt_cache *cache, unsigned driver, mt_activity *activity)
 {
-    /* Used when no driver's calls are counted, so that a hit need not test for NULL. Its slot never
-     * holds its hook, so it never counts as working. */
+    /* A placeholder for when no driver's calls are counted, so that a hit need not test for NULL.
+     * Its `slot` never holds its `hook`, so no epoch ever begins. */
     static void *_Atomic slot = &slot;
     static mt_activity not_counting = {.slot = &slot, .hook = NULL, .proven = never};
     if (activity)
@@ -133,7 +133,8 @@ void mt_cache_follow(mt_cache *cache)
 
 /* Events. Lock held. */
 
-/* If there is no memory to split the entry, erase all of it. A driver can be asked again. */
+/* If there is no memory to split the entry, this erases the whole entry. That is safe, because the
+ * driver can be asked again. */
 static void cut_or_erase(mt_table *table, const mt_entry *entry, uint64_t first, uint64_t last)
 {
     if (mt_table_reserve(table))
@@ -182,7 +183,8 @@ static void drop_all_of(mt_cache *cache, unsigned drivers)
                 erase_answer(cache, &entry, MT_PAGES_UNKNOWN);
 }
 
-/* For when any host page may have changed. That includes those that a driver has pinned. */
+/* Call this when any host page may have changed. It also drops the answers for host pages that a
+ * driver has pinned. */
 static void drop_host_answers(mt_cache *cache)
 {
     mt_entry entry;
@@ -193,8 +195,8 @@ static void drop_host_answers(mt_cache *cache)
                 erase_answer(cache, &entry, MT_PAGES_UNKNOWN);
 }
 
-/* A host source has missed events, so the guards that depend on it end. Those on a caller's promise
- * are only put in doubt, since no free was seen. */
+/* A host source has missed events, so the guards that depend on that source end. Guards that rest
+ * on a keep are only marked as doubted, because no free was seen. */
 static void lose_host_pages(mt_cache *cache)
 {
     mt_pieces_tell(&cache->guarded, 0, UINT64_MAX, MT_BY_HOST_SOURCE, MT_PAGES_UNKNOWN);
@@ -205,8 +207,9 @@ static void lose_host_pages(mt_cache *cache)
 static unsigned proofs_hit_by(const mt_event *event)
 {
     unsigned keeps = event->kind == MT_CHANGED ? 0 : MT_BY_KEEP;
-    /* A userfaultfd event can arrive after the address has been mapped and guarded again. So it
-     * ends only the guards that waited for such events when they were made. */
+    /* A userfaultfd event can arrive after the address has been mapped and guarded again. So the
+     * event ends only MT_BY_USERFAULTFD guards, which waited for late events when they were made,
+     * and not the guards of other host sources. */
     if (event->channel == MT_USERFAULTFD)
         return MT_BY_USERFAULTFD | keeps;
     return (event->channel & MT_HOST_CHANNELS ? MT_BY_HOST_SOURCE : 0) | keeps;
@@ -370,8 +373,9 @@ void mt_cache_erase_stale(mt_cache *cache, const mt_entry *entry)
 
 #define MOST_SPARED 16
 
-/* Lock held. Makes room for one more entry. Only drivers' answers can be evicted. One that a guard
- * depends on goes to the back of the queue instead, even if the table then exceeds its limit. */
+/* Lock held. Makes room for one more entry. Only drivers' answers can be evicted. An answer that a
+ * guard depends on goes to the back of the queue instead, even if the table then exceeds its
+ * limit. */
 static void evict(mt_cache *cache)
 {
     mt_table *table = &cache->table;
@@ -429,9 +433,9 @@ bool mt_cache_forget(mt_cache *cache, uint64_t first, uint64_t last)
     return done;
 }
 
-/* Fills. Lock held in all but the two entry points. */
+/* Fills. mt_cache_fill and mt_cache_narrow take the lock, and the other functions need it held. */
 
-/* Shrinks the fill so that it avoids [first, last]. False if its own address lies there. */
+/* Shrinks the fill to avoid [first, last]. Returns false if fill->address lies in that range. */
 static bool exclude(mt_fill *fill, uint64_t first, uint64_t last)
 {
     if (last < fill->address)
@@ -443,8 +447,8 @@ static bool exclude(mt_fill *fill, uint64_t first, uint64_t last)
     return true;
 }
 
-/* Whether the answer is still valid after the changes logged since the driver was asked. If it is
- * `divisible`, it shrinks to avoid a change that is not at its address. */
+/* Whether the answer is still valid after the changes logged since the driver was asked. With
+ * `divisible`, the fill is shrunk to avoid any change that does not cover fill->address. */
 static bool survives(mt_cache *cache, mt_fill *fill, bool divisible)
 {
     mt_change change;
@@ -455,7 +459,7 @@ static bool survives(mt_cache *cache, mt_fill *fill, bool divisible)
     return !mt_load(cache->closed);
 }
 
-/* Narrows the fill to the gap between the nearest entries that it may not displace. */
+/* Narrows the fill to the gap between the nearest entries that the fill may not replace. */
 static void narrow(mt_table *table, mt_fill *fill, bool displaces)
 {
     mt_entry entry;
@@ -469,7 +473,7 @@ static void narrow(mt_table *table, mt_fill *fill, bool displaces)
             exclude(fill, entry.first, entry.last);
 }
 
-/* The answer takes the place of a range recorded as UNKNOWN, and keeps its guards. */
+/* Replaces a range that was recorded as UNKNOWN with the answer. Guards on the range stay valid. */
 static bool resolve(mt_cache *cache, mt_fill *fill, const mt_entry *pending)
 {
     fill->first = fill->first > pending->first ? fill->first : pending->first;
@@ -497,7 +501,8 @@ static bool fill_table(mt_cache *cache, mt_fill *fill)
     }
     /* Any other entry here was just filled by another thread, and is as fresh as this answer. */
     bool beaten = taken && (host || !MT_IS_HOST(there.value));
-    /* Test this before narrowing, because a free of any part of an allocation ends all of it. */
+    /* Test this before narrowing, because freeing any part of an allocation ends the whole
+     * allocation. */
     bool current = survives(cache, fill, host);
     narrow(table, fill, !host);
     if (beaten || !current || !fill->keep)

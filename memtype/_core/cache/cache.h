@@ -1,9 +1,9 @@
-/* The cache without Python: what an entry's value means, and every change to the table. The
- * lock of `table` covers the guards, the log and the plain counters too. Nothing under
- * it calls a driver, Python or malloc.
+/* The cache without Python: what an entry's value means, and every change to the table. The lock of
+ * `table` covers the guards, the log and the non-atomic counters too. No code that holds the lock
+ * calls a driver, Python or malloc.
  *
- * A "stamp" is a driver's id for an allocation. Comparing it with the one in an entry is a "check".
- * A "fill" is a driver's answer on its way into the table.
+ * A "stamp" is a driver's id for an allocation. Comparing the current stamp with an entry's saved
+ * stamp is a "check". A "fill" is a driver's answer on its way into the table.
  *
  * Each file of this folder uses only those before it: events, kinds, pieces, cache, checks,
  * driver_miss, host_miss, guard, vouch. */
@@ -20,19 +20,19 @@
 #include "ranges/reasons.h"
 #include "ranges/table.h"
 
-/* An entry's "trust" says why it can be believed. */
+/* An entry's "trust" is the reason why the entry can be believed. */
 enum {
     MT_RECORDED,   /* the caller recorded it, and it is taken on trust */
     MT_PENDING,    /* recorded as UNKNOWN: the drivers are asked at the first detect */
     MT_WATCHED,    /* its free will be reported */
     MT_CHECKED,    /* valid while its driver gives the same stamp */
     MT_UNVERIFIED, /* reported by an adapter, with no stamp to check: the drivers are asked */
-    MT_HOST, /* a host mapping whose changes the hooks report: valid while no driver claims it */
-    MT_HOST_UNWATCHED, /* any other host mapping: a bare address also queries it again */
+    MT_HOST, /* a host mapping that the hooks watch; valid while no driver claims the address */
+    MT_HOST_UNWATCHED, /* any other host mapping; each query by bare address looks it up again */
 };
 
-/* An entry's value: type in bits 0-2, driver in 3-6 (0 is none), trust in 8-10, kind in 16-31, and
- * from 32 on the number of the epoch (below) in which it was last checked. */
+/* The bits of an entry's value: 0-2 hold the type, 3-6 the driver (0 is none), 8-10 the trust, and
+ * 16-31 the kind. Bits 32-63 hold the epoch (see below) in which the entry was last checked. */
 #define MT_MAX_DRIVERS 16
 #define MT_TALLY(value) ((unsigned)(value) & 0x7f) /* type and driver: the hit counter to bump */
 #define MT_DRIVER(value) ((unsigned)(value) >> 3 & 15)
@@ -44,16 +44,17 @@ enum {
 /* The counters that follow the hit counters. All but MT_CHECKS are about misses that C answers. */
 enum {
     MT_CHECKS = 128,
-    MT_QUERIES, /* of a mapping or a driver */
+    MT_QUERIES, /* queries of a mapping or of a driver */
     MT_MISS_NANOSECONDS,
     MT_MISSES_BY_SIZE,
-    MT_MISSES = MT_MISSES_BY_SIZE + 65, /* by tally */
+    MT_MISSES = MT_MISSES_BY_SIZE + 65, /* one counter for each MT_TALLY */
 };
 _Static_assert(MT_MISSES + 128 <= MT_COUNTERS, "a lane holds every counter");
 
 /* The value's flags. Some bits mean one thing for a driver's entry and another for the host's. */
 enum {
-    MT_COUNTED = 1 << 7, /* it cannot change without moving the driver's count of kernel calls */
+    /* the memory cannot change without moving the driver's count of kernel calls */
+    MT_COUNTED = 1 << 7,
 
     MT_HOST_PAGES = 1 << 11, /* for a driver's entry: host pages that the driver has only pinned */
     MT_WEAK_STAMP = 1 << 12, /* for a driver's entry: the stamp may stay the same after a free */
@@ -74,11 +75,12 @@ mt_inline uint64_t mt_with_trust(uint64_t value, unsigned trust)
     return (value & ~(7ull << 8)) | trust << 8;
 }
 
-/* Returns 0 and the id of the allocation at `address` (0 if not the driver's), or fails. */
+/* Stores the id of the allocation at `address`, or 0 if the address is not the driver's. Returns 0
+ * on success. */
 typedef int (*mt_stamp_fn)(void *context, uint64_t address, uint64_t *id);
 
 #define MT_LOG 16384u
-/* The length of the log until a reader follows it. Fills need no more. */
+/* The log has this length until a reader calls mt_cache_follow. Fills need no longer a log. */
 #define MT_SHORT_LOG 256u
 #define MT_HOST_ADDRESS_BITS 12
 #define MT_SIGNATURE_BITS 10
@@ -88,7 +90,7 @@ typedef struct {
     unsigned kind;
 } mt_change;
 
-/* What tells a cache that host pages have gone. */
+/* The sources that can tell a cache that host pages have been freed. */
 enum { MT_NO_SOURCE, MT_SOURCE_LIBC, MT_SOURCE_USERFAULTFD, MT_SOURCE_IN_PYTHON };
 
 typedef struct memtype_cache {
@@ -102,11 +104,12 @@ typedef struct memtype_cache {
     _Atomic uint64_t epoch_calls; /* the driver's count of calls during that epoch */
     _Atomic(mt_activity *) activity;
     _Atomic unsigned counted_driver;
-    _Atomic uint64_t off_at; /* mt_signs_of_start when that driver last said it had not started */
+    /* the value of mt_signs_of_start when the counted driver last said that it had not started */
+    _Atomic uint64_t off_at;
 
     _Atomic uint64_t cursors[MT_RINGS];
     _Atomic uint64_t seen_losses; /* of mt_events.losses */
-    _Atomic unsigned channels;    /* the event channels that it listens to */
+    _Atomic unsigned channels;    /* the event channels that the cache listens to */
     _Atomic bool closed, subscribed;
     struct _object *object;
     const struct mt_slow_path *slow_path;
@@ -125,13 +128,13 @@ typedef struct memtype_cache {
         _Atomic uint64_t value;
         _Atomic bool miss_in_c; /* no driver or source in Python is involved in a host miss */
         _Atomic unsigned source;
-        /* The channels of the sources that Python starts only at first need. The hooks are needed
-         * for a bare address. userfaultfd is needed beside them for memory that a library may free
-         * without libc. */
+        /* The channels of the sources that have not been tried yet, because Python starts each only
+         * when it is first needed. The hooks are needed for a bare address. userfaultfd is needed
+         * as well for memory that a library may free without calling libc. */
         _Atomic unsigned untried;
         _Atomic(const char *) why_no_source;
         _Atomic uint64_t next_start; /* when Python may next be asked to start a source */
-        _Atomic uint64_t next_query; /* when a hit may next look at its mapping again */
+        _Atomic uint64_t next_query; /* when a hit may next query its mapping */
         /* Addresses that the counted driver said were not its own, each with the epoch of that
          * answer. */
         struct {
@@ -141,7 +144,8 @@ typedef struct memtype_cache {
     } host;
 
     struct {
-        _Atomic unsigned drivers; /* as bits: those with no source that could amend an answer */
+        /* a bit for each driver that has no source which could amend its answers */
+        _Atomic unsigned drivers;
         _Atomic uint64_t slots[1 << MT_SIGNATURE_BITS];
     } signatures; /* see driver_miss.h */
 
@@ -162,14 +166,16 @@ typedef struct memtype_cache {
 /* The steps that need Python. Each takes the GIL, and returns MEMTYPE_OK or MEMTYPE_FAILED. After a
  * failure *error owns the exception, or is NULL if Python is exiting. */
 typedef struct mt_slow_path {
-    /* Asks the drivers about `address`. The entry has version 0, and may not be in the table. */
+    /* Asks the drivers about `address`. The returned entry has version 0, and might not be in the
+     * table. */
     int (*fill)(mt_cache *cache, uint64_t address, uint64_t last, mt_entry *out, uint64_t *id,
                 struct _object **error);
     /* Starts a host source, or repairs or replaces one that has stopped reporting. */
     int (*start_host_source)(mt_cache *cache, struct _object **error);
     /* Tries to start userfaultfd beside the hooks. */
     int (*add_userfaultfd)(mt_cache *cache, struct _object **error);
-    /* The allocation under an array, if its allocator goes through libc; else an empty range. */
+    /* Finds the allocation under an array, if the array's allocator goes through libc. Otherwise it
+     * gives an empty range. */
     int (*libc_memory)(struct _object *array, uint64_t *start, uint64_t *end,
                        struct _object **error);
     /* Asks a source written in Python to watch a mapping. *refusal is NULL if it agrees. */
@@ -191,28 +197,31 @@ mt_inline bool mt_cache_is_up_to_date(mt_cache *cache)
 
 void mt_cache_catch_up(mt_cache *cache);
 
-/* Applies the event of every free that has returned. Takes the lock only if there are new ones. */
+/* Applies the events of all frees that have returned. It takes the lock only if there are new
+ * events. */
 mt_inline void mt_cache_sync(mt_cache *cache)
 {
     if (!mt_cache_is_up_to_date(cache))
         mt_cache_catch_up(cache);
 }
 
-/* Names the driver whose calls into the kernel are counted. With a NULL `activity`, none is. */
+/* Sets the driver whose calls into the kernel are counted. A NULL `activity` turns counting off. */
 void mt_cache_count(mt_cache *cache, unsigned driver, mt_activity *activity);
-#define MT_NOT_STILL UINT64_MAX /* in place of a count of calls that is changing, or unknown */
+#define MT_NOT_STILL UINT64_MAX /* used in place of a count of calls that is changing or unknown \
+                                 */
 
 /* These return false when memory runs out, with nothing changed. */
 bool mt_cache_record(mt_cache *cache, uint64_t first, uint64_t last, uint64_t value, uint64_t id);
 bool mt_cache_forget(mt_cache *cache, uint64_t first, uint64_t last);
 
-/* Applies an event from a source written in Python. It is a host event if it names a host
- * channel. */
+/* Applies an event from a source written in Python. The event concerns host pages if its channel is
+ * one of MT_HOST_CHANNELS. */
 void mt_cache_report(mt_cache *cache, const mt_event *event);
-/* Drops the answers of some drivers, given as bits, and with `pages` ends the guards on host pages.
+/* Drops the answers of some drivers, given as bits. If `pages` is true, it also ends the guards on
+ * host pages.
  */
 void mt_cache_drop(mt_cache *cache, unsigned drivers, bool pages);
-/* For an entry whose stamp has changed. */
+/* Erases an entry whose stamp has changed. */
 void mt_cache_erase_stale(mt_cache *cache, const mt_entry *entry);
 void mt_cache_listen(mt_cache *cache, unsigned channels);
 void mt_cache_close(mt_cache *cache);
@@ -230,10 +239,11 @@ mt_inline uint64_t mt_cache_changes(mt_cache *cache)
     return mt_load(cache->changes);
 }
 
-/* Narrows the answer so that it overlaps no entry that outranks it. If `keep` is set and no change
- * has overlapped it since `since`, it enters the table and the result is true. */
+/* Narrows the answer so that it overlaps no entry that takes precedence. Then, if `keep` is set and
+ * no change logged after `fill->since` overlaps the answer, inserts the answer into the table and
+ * returns true. */
 bool mt_cache_fill(mt_cache *cache, mt_fill *fill);
-void mt_cache_narrow(mt_cache *cache, mt_fill *fill); /* narrows it to the gap between entries */
+void mt_cache_narrow(mt_cache *cache, mt_fill *fill); /* narrows the fill to a gap in the table */
 
 /* Lock held. Reads the change at *cursor, and advances the cursor. If that change has been
  * overwritten, it gives a free of all memory instead. */

@@ -8,8 +8,9 @@
 
 #define SLOW_QUERY 20000 /* nanoseconds */
 
-/* The driver goes on changing its table for a moment after a call's last entry into the kernel.
- * These say for how many milliseconds other threads must have stayed out of the kernel. */
+/* The driver goes on changing its table for a moment after its last kernel call. So each constant
+ * below says how many milliseconds other threads must have stayed out of the kernel: before a
+ * sweep, before a host check is remembered, and before a sweep is remembered. */
 #define IDLE_MS_TO_SWEEP 3      /* longer than the gaps in a run of frees */
 #define IDLE_MS_TO_NOTE_HOST 20 /* until then, memory that is being pinned can still look plain */
 #define IDLE_MS_TO_NOTE_SWEEP 300
@@ -18,7 +19,8 @@ unsigned mt_host_flags(const mt_mapping *mapping)
 {
     if (!mapping->readable || mt_mapping_is_gpu(mapping))
         return 0;
-    /* CUDA keeps small pinned blocks in such mappings, and hands them out with no kernel call. */
+    /* CUDA keeps small pinned blocks in such mappings, and hands the blocks out with no kernel
+     * call. */
     bool pinned_blocks = mapping->shared && !strncmp(mapping->name, "/dev/zero", 9);
     return MT_EVICTABLE | (pinned_blocks ? 0 : MT_COUNTED) |
            (mapping->anonymous ? MT_ANONYMOUS : 0) | (mapping->writable ? MT_WRITABLE : 0);
@@ -34,7 +36,7 @@ static bool is_counting(mt_activity *activity)
 uint64_t mt_before_check(mt_cache *cache)
 {
     mt_activity *activity = mt_load(cache->activity);
-    if (!is_counting(activity)) /* before reading the count, since its probe moves that */
+    if (!is_counting(activity)) /* test this first, because its probe moves the count */
         return MT_NOT_STILL;
     uint64_t calls = atomic_load(&activity->calls);
     return calls & MT_CALLS_IN_KERNEL ? MT_NOT_STILL : calls;
@@ -75,7 +77,7 @@ uint32_t mt_epoch_of_check(mt_cache *cache, uint64_t before)
 
 /* Asking about an address while another thread unmaps it can crash the driver. Just after the
  * unmap, the driver still gives the old answer. So a sweep never asks while another thread is
- * changing memory, and it asks again later if such a change has only just ended. */
+ * changing memory. The sweep also asks again later if such a change has only just ended. */
 bool mt_sweep_is_due(mt_cache *cache, unsigned driver, _Atomic uint64_t *swept_at)
 {
     mt_activity *activity = mt_load(cache->activity);
@@ -128,7 +130,8 @@ static bool confirm_stamp(mt_cache *cache, uint64_t address, const mt_entry *ent
     return now == id;
 }
 
-/* The flags that the host entry would get now, or 0 if its mapping has lost a part. */
+/* Returns the flags that the host entry would get now, or 0 if one mapping no longer covers the
+ * whole entry. */
 static unsigned flags_now(uint64_t address, const mt_entry *entry)
 {
     mt_mapping mapping;
@@ -143,7 +146,7 @@ static void drop_entry(mt_cache *cache, const mt_entry *entry)
 }
 
 /* Checks an unwatched host entry for a bare address. If the hooks could now watch the mapping, the
- * entry is dropped, so that a miss replaces it with a watched one. */
+ * entry is dropped, so that a miss replaces it with a watched entry. */
 static bool confirm_unwatched(mt_cache *cache, uint64_t address, const mt_entry *entry)
 {
     bool can_be_hooked =
@@ -155,9 +158,9 @@ static bool confirm_unwatched(mt_cache *cache, uint64_t address, const mt_entry 
     return false;
 }
 
-/* An unwatched host entry can outlive its mapping. The driver may since have mapped a block
- * there, and it hands out parts of a block with no kernel call. So before "not the driver's" is
- * remembered for an epoch, the mapping is queried once in that epoch. */
+/* An unwatched host entry can outlive its mapping. The driver may then map a block at the same
+ * address, and the driver hands out parts of a block with no kernel call. So before "not the
+ * driver's" is remembered for an epoch, the mapping is queried once in that epoch. */
 static bool still_mapped(mt_cache *cache, uint64_t address, const mt_entry *entry)
 {
     if (MT_TRUST(entry->value) == MT_HOST || MT_CHECKED_IN(entry->value) == mt_epoch(cache))
@@ -198,7 +201,7 @@ static bool confirm_host(mt_cache *cache, uint64_t address, const mt_entry *entr
 }
 
 /* Like mt_needs_no_check, for host memory while a driver has not started. There is no epoch until
- * it starts, but asking whether it has is quicker than a check. */
+ * the driver starts, but asking whether the driver has started is quicker than a check. */
 static bool is_host_before_start(mt_cache *cache, mt_address_from from, uint64_t value)
 {
     bool (*is_off)(void) = mt_load(mt_load(cache->activity)->is_off);
@@ -221,8 +224,8 @@ bool mt_cache_confirm(mt_cache *cache, uint64_t address, const mt_entry *entry,
     unsigned trust = MT_TRUST(entry->value);
     uint64_t id = trust == MT_CHECKED ? mt_table_id(&cache->table, entry) : 0;
     mt_cache_sync(cache);
-    /* Test this even if this thread found no event. Another thread may have applied one since the
-     * entry was read. */
+    /* Test the entry even if this thread found no event. Another thread may have applied an event
+     * after the entry was read. */
     if (!mt_table_holds(&cache->table, entry))
         return false;
     if (trust == MT_CHECKED)

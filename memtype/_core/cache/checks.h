@@ -1,4 +1,4 @@
-/* The hit: whether an entry is still true, and the checks with drivers that this may take. */
+/* The path of a hit: decides whether an entry is still valid, checking with drivers if need be. */
 #ifndef MT_CHECKS_H
 #define MT_CHECKS_H
 
@@ -7,12 +7,12 @@
 
 /* Where the address of a query comes from. */
 typedef enum {
-    MT_BARE_ADDRESS, /* from a caller, and nothing shows that it is still mapped */
+    MT_BARE_ADDRESS, /* from a caller, and nothing shows that the address is still mapped */
     MT_HELD_ADDRESS, /* from a caller who holds the memory, as an array does */
     MT_OWN_ADDRESS,  /* from memtype, for a guard; another thread may be freeing it */
 } mt_address_from;
 
-/* The flags of a host entry on this mapping, or 0 if it is not the host's memory. */
+/* Returns the flags for a host entry on this mapping, or 0 if the mapping is not host memory. */
 unsigned mt_host_flags(const mt_mapping *mapping);
 
 mt_inline int mt_ask_for_stamp(mt_cache *cache, unsigned driver, uint64_t address, uint64_t *id,
@@ -54,17 +54,18 @@ mt_inline bool mt_is_current_epoch(mt_cache *cache, uint32_t epoch)
 }
 
 /* A check is valid for a whole epoch only if the driver made no kernel call during the check. So
- * call mt_before_check, do the check, and then pass the first result to mt_epoch_of_check with the
- * lock held. That returns the epoch's number, or 0 if the count moved. */
+ * call mt_before_check, do the check, and then pass mt_before_check's result to mt_epoch_of_check
+ * with the lock held. mt_epoch_of_check returns the epoch's number, or 0 if the count moved. */
 uint64_t mt_before_check(mt_cache *cache);
-/* The same, for an address that may not be the driver's. */
+/* Like mt_before_check, for an address that might not be the driver's. */
 uint64_t mt_before_host_check(mt_cache *cache);
 uint32_t mt_epoch_of_check(mt_cache *cache, uint64_t before);
 /* Whether freeing this MT_COUNTED allocation would need a kernel call. Each check asks this. */
 bool mt_free_would_count(mt_cache *cache, uint64_t address, uint32_t kind);
 
 /* Whether a sweep should ask this driver about an allocation now. For an MT_COUNTED allocation,
- * `swept_at` stores the count of kernel calls at its last sweep. For any other, pass NULL. */
+ * `swept_at` stores the count of kernel calls at the allocation's last sweep. For any other
+ * allocation, pass NULL. */
 bool mt_sweep_is_due(mt_cache *cache, unsigned driver, _Atomic uint64_t *swept_at);
 
 mt_inline unsigned mt_unclaimed_slot(uint64_t address)
@@ -85,28 +86,30 @@ mt_inline bool mt_known_unclaimed(mt_cache *cache, uint64_t address)
 
 void mt_note_unclaimed(mt_cache *cache, uint64_t address, uint32_t epoch); /* lock held */
 
-/* A number that grows before a driver that is off can pin anything. The driver must first make a
- * context, for which it enters the kernel and maps memory. Until it has started, nothing proves
- * that its own count works, so the libc hooks' count of mmap is added. */
+/* Returns a number that is sure to grow before a driver that has not started can pin anything. The
+ * driver must first make a context, and to do so it calls the kernel and maps memory. The count of
+ * its kernel calls cannot be shown to work until it has started, so the number also includes the
+ * libc hooks' count of mmap calls. */
 mt_inline uint64_t mt_signs_of_start(mt_cache *cache)
 {
     return mt_load(mt_load(cache->activity)->calls) / (MT_CALLS_IN_KERNEL + 1) +
            mt_load(mt_events.mmaps);
 }
 
-/* For a host entry. MT_HOOKED shows that the libc hooks are at work. */
+/* Whether the counted driver is known not to have started. `value` is a host entry's, and its
+ * MT_HOOKED flag shows that the libc hooks are counting mmap calls. */
 mt_inline bool mt_is_still_off(mt_cache *cache, uint64_t value)
 {
     return value & MT_HOOKED && mt_signs_of_start(cache) == mt_load(cache->off_at);
 }
 
-/* Whether an entry that holds `address` is still correct. It is erased if its stamp or its mapping
- * has changed. If a caller passed the address, nobody can be freeing it, so the check is then
- * remembered for the rest of the epoch. */
+/* Whether an entry that holds `address` is still correct. The entry is erased if its stamp or its
+ * mapping has changed. If a caller passed the address, nobody can be freeing that memory, so the
+ * check is then remembered for the rest of the epoch. */
 bool mt_cache_confirm(mt_cache *cache, uint64_t address, const mt_entry *entry,
                       mt_address_from from);
 
-/* Whether a host entry's mapping needs no query. */
+/* Whether a host entry's mapping can be taken to exist without querying the kernel. */
 mt_inline bool mt_is_still_mapped(uint64_t value, mt_address_from from)
 {
     return MT_TRUST(value) == MT_HOST ||
@@ -114,8 +117,9 @@ mt_inline bool mt_is_still_mapped(uint64_t value, mt_address_from from)
 }
 
 /* True if an entry with this value is known to be valid at `address`, without asking a driver or
- * applying an event. False means only that more work is needed. After true, the caller must read
- * the entry's version again, since another thread may have applied an event that erased it. */
+ * applying an event. False means only that more work is needed. After a true result, the caller
+ * must read the entry's version again, because another thread may have applied an event that erased
+ * the entry. */
 mt_inline bool mt_needs_no_check(mt_cache *cache, uint64_t address, mt_address_from from,
                                  uint64_t value)
 {

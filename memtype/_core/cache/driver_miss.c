@@ -15,8 +15,9 @@ static bool describe(mt_cache *cache, unsigned driver, uint64_t address, mt_allo
     return found && address - out->base < out->size;
 }
 
-/* The slot that holds a driver's signature, or else an empty one for it, or NULL. A slot has the
- * signature in its high half and an entry's value in its low half. It is never emptied. */
+/* Returns the slot that holds a driver's signature, or else an empty slot for that signature, or
+ * NULL. A slot has the signature in its high half and an entry's value in its low half. A slot is
+ * never emptied. */
 static _Atomic uint64_t *slot_for(mt_cache *cache, unsigned driver, uint32_t signature,
                                   uint64_t *held)
 {
@@ -30,8 +31,8 @@ static _Atomic uint64_t *slot_for(mt_cache *cache, unsigned driver, uint32_t sig
     return NULL;
 }
 
-/* A VMM chunk's free is counted only if the chunk has access, which no signature shows. So chunks
- * without access are left to Python. */
+/* Freeing a VMM chunk moves the count of kernel calls only if the chunk is accessible, and a
+ * signature does not show that. So inaccessible chunks are left to Python. */
 static bool is_typical(mt_cache *cache, uint64_t address, uint64_t value)
 {
     void *thread_state = mt_before_driver_call();

@@ -22,7 +22,7 @@ static struct {
 
 mt_events_state mt_events = {.mmaps = 1, .event_count = 1, .guard_event_count = 1};
 static _Atomic uint64_t unreadable_below[MT_RINGS]; /* a cursor below this must skip ahead */
-static _Atomic uint64_t certain_from; /* no MT_MAYBE_FREED in the host ring from here on */
+static _Atomic uint64_t certain_from; /* no host event at or after this ticket is MT_MAYBE_FREED */
 /* A futex word; it is odd while a thread is about to sleep, or asleep. */
 static _Atomic uint32_t sleepers;
 
@@ -59,8 +59,8 @@ MT_IN_HOOK void mt_publish(unsigned channel, unsigned kind, uint64_t address, ui
         raise_above(&certain_from, ticket);
     __auto_type slot = &rings[ring][ticket % RING];
     uint64_t turn = mt_load(slot->turn);
-    /* The slot cannot be used if a publisher one lap ahead has already written it, or one a lap
-     * behind is still writing it. */
+    /* The slot cannot be used if a publisher one lap ahead has already written it, or if a
+     * publisher one lap behind is still writing it. */
     if (turn > ticket || !atomic_compare_exchange_strong(&slot->turn, &turn, WRITING)) {
         raise_above(&unreadable_below[ring], ticket);
     } else {
@@ -83,7 +83,7 @@ void mt_events_await_reader(uint64_t reading)
 void mt_events_hold(void)
 {
     atomic_store(&mt_events.held_until, mt_now() + LONGEST_HOLD);
-    mt_events_announce(); /* otherwise hits would not look for it */
+    mt_events_announce(); /* otherwise hits would not notice the hold */
 }
 
 void mt_events_resume(void) { atomic_store(&mt_events.held_until, 0); }
@@ -98,9 +98,9 @@ void mt_events_await_resume(void)
     }
 }
 
-/* If the event is not in its slot yet, its publisher is only a few stores from finishing. But it
- * may never finish: this reader could be a signal handler that interrupted it. So the wait is
- * bounded, and after it the event counts as overwritten. */
+/* If the event is not in its slot yet, its publisher is only a few stores from finishing. But the
+ * publisher may never finish, because this reader could be a signal handler that interrupted it. So
+ * the wait has a time limit, after which the event counts as overwritten. */
 uint64_t mt_events_read(unsigned ring, uint64_t cursor, mt_event *out)
 {
     __auto_type slot = &rings[ring][cursor % RING];

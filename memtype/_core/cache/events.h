@@ -3,24 +3,25 @@
  *
  * Publishing happens inside a free, so it takes no lock, allocates nothing and never waits. A
  * reader that falls a whole ring behind is told that events were overwritten. There are three
- * rings, so that a flood of one sort of event overwrites none of another. */
+ * rings, so that a flood of one sort of event cannot overwrite events of another sort. */
 #ifndef MT_EVENTS_H
 #define MT_EVENTS_H
 
 #include "ranges/slab.h"
 
-/* A channel is the source that an event comes from. They are bits, and a cache listens to some. */
+/* A channel identifies the source of an event. Channels are bits, and each cache listens to a set
+ * of them. */
 enum { MT_USERFAULTFD = 1, MT_CUPTI = 2, MT_LIBC = 4, MT_LIBC_ANSWERS = 8 };
 #define MT_HOST_CHANNELS (MT_USERFAULTFD | MT_LIBC | MT_LIBC_ANSWERS)
 
 /* The kinds of event. */
 enum {
     MT_FREED,       /* the memory is gone: subscribers are told */
-    MT_CHANGED,     /* what drivers said about it may no longer hold */
+    MT_CHANGED,     /* what drivers said about the memory may no longer hold */
     MT_MAYBE_FREED, /* as MT_FREED, but the pages may have stayed */
     MT_PROTECTED,   /* mprotect: the pages stay, but may allow other access than before */
-    MT_FORGOTTEN,   /* in a cache's log only: gone, and the caller tells the subscribers */
-    MT_OVERWRITTEN, /* from mt_events_read only: it stands for events that can no longer be read */
+    MT_FORGOTTEN,   /* only in a cache's log: freed, and the caller tells the subscribers */
+    MT_OVERWRITTEN, /* only from mt_events_read: it replaces events that can no longer be read */
 };
 
 enum {
@@ -30,7 +31,8 @@ enum {
     MT_RINGS,
 };
 
-/* In the capsule memtype._core.PUBLISH. A range that would wrap ends at the top. */
+/* The function in the capsule memtype._core.PUBLISH. A range that would wrap is cut off at the top
+ * of the address space. */
 typedef void (*mt_publish_fn)(unsigned channel, unsigned kind, uint64_t address, uint64_t nbytes);
 #define MT_PUBLISH_CAPSULE "memtype._core.PUBLISH"
 
@@ -44,7 +46,7 @@ typedef struct {
 typedef struct {
     _Atomic uint64_t heads[MT_RINGS]; /* events claimed so far */
     _Atomic uint64_t reading; /* odd while the userfaultfd reader holds events not yet published */
-    _Atomic uint64_t held_until; /* a time, from mt_events_hold to mt_events_resume; otherwise 0 */
+    _Atomic uint64_t held_until; /* the hold's deadline, or 0 if mt_events_hold is not in force */
     _Atomic uint64_t losses;     /* calls of mt_events_lose */
     _Atomic uint64_t mmaps;      /* 1 + the calls of mmap that the libc hooks have begun */
     /* This is `pulse` in memtype.h. It also moves for each change to a cache whose log has a
@@ -62,12 +64,14 @@ mt_inline void mt_events_announce(void)
     atomic_fetch_add(&mt_events.event_count, 1);
 }
 
-/* These two run inside hooked system calls: they use general registers only, and no libc. */
+/* The next two functions run inside hooked system calls, so they use only general registers and
+ * never call libc. */
 void mt_publish(unsigned channel, unsigned kind, uint64_t address, uint64_t nbytes);
 void mt_events_lose(void); /* a host source may have missed a free, of any pages */
 
-/* For a source that will know only in a moment whether it has missed events. Readers wait from the
- * first call to the second. After a second they stop waiting, and call mt_events_lose. */
+/* A source calls these when it will know only in a moment whether it has missed events. Readers
+ * wait from mt_events_hold until mt_events_resume. If that takes more than one second, the readers
+ * stop waiting and call mt_events_lose. */
 void mt_events_hold(void);
 void mt_events_resume(void);
 
@@ -75,7 +79,8 @@ void mt_events_resume(void);
 void mt_events_await_reader(uint64_t reading);
 void mt_events_await_resume(void);
 
-/* A cursor at this value in the host ring has seen the event of every free that has returned. */
+/* Returns the head of the host ring. A reader that reaches it has seen the event of every free that
+ * has returned. */
 mt_inline uint64_t mt_events_head(void)
 {
     uint64_t reading = mt_load(mt_events.reading);
@@ -89,14 +94,16 @@ mt_inline uint64_t mt_events_head(void)
 /* Reads the event at `cursor`, which is behind the ring's head, and returns the next cursor. */
 uint64_t mt_events_read(unsigned ring, uint64_t cursor, mt_event *out);
 
-/* Whether the host ring has had no MT_MAYBE_FREED from this cursor on, even an overwritten one. */
+/* Whether no host event at or after `cursor` is MT_MAYBE_FREED. Overwritten events count too. */
 bool mt_events_are_certain(uint64_t cursor);
 
 /* The threads that call subscribers sleep between events. Such a thread takes a ticket, looks for
- * work, and calls mt_sleep. That returns at once if mt_wake has been called since the ticket.
+ * work, and calls mt_sleep. mt_sleep returns at once if mt_wake was called after the ticket was
+ * taken.
  *
- * mt_wake costs one load unless a ticket has been taken since its last call. Before calling it,
- * announce the work with a sequentially consistent write, or under a lock that the sleeper takes.
+ * mt_wake costs one load unless a ticket has been taken since its last call. Before calling
+ * mt_wake, announce the work with a sequentially consistent write, or under a lock that the sleeper
+ * takes.
  */
 uint32_t mt_sleep_ticket(void);
 void mt_sleep(uint32_t ticket);

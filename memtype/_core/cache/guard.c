@@ -15,7 +15,7 @@ static void tell(mt_piece *piece, uint64_t first, uint64_t last, mt_news news)
     mt_cache_unlock(cache);
 }
 
-/* A guard that only observes is told which pages were lost. Any other loses the whole piece. */
+/* A guard with `observes` is told which pages were lost. Any other guard loses the whole piece. */
 bool mt_piece_lost_file_pages(void *context, uint64_t first, uint64_t last, bool certain)
 {
     mt_piece *piece = context;
@@ -62,7 +62,7 @@ static mt_verdict test_piece(mt_cache *cache, mt_piece *piece, uint64_t first, u
         first = first > piece->span.first ? first : piece->span.first;
         return stamp_holds(cache, piece, first, purpose, keep_gil) ? MT_HOLDS : MT_ENDED;
     case MT_BY_FILE:
-        /* It reports a loss through mt_piece_lost_file_pages. */
+        /* The test reports any lost pages by calling mt_piece_lost_file_pages. */
         mt_file_mark_test(piece->file, first, last);
         return MT_HOLDS;
     case MT_BY_USERFAULTFD:
@@ -91,7 +91,8 @@ mt_verdict mt_guard_test(mt_guard *guard, uint64_t first, uint64_t last, mt_purp
         verdict = test_piece(guard->cache, guard->pieces[at], first, last, purpose);
     if (verdict == MT_ENDED)
         mt_store(guard->ended, true);
-    mt_cache_sync(guard->cache); /* the tests waited for unmaps in flight, so apply their events */
+    /* the tests waited for unmaps in flight; apply those unmaps' events */
+    mt_cache_sync(guard->cache);
     return mt_load(guard->ended) ? MT_ENDED : verdict;
 }
 

@@ -11,10 +11,10 @@
 mt_verdict mt_guard_test(mt_guard *guard, uint64_t first, uint64_t last, mt_purpose purpose);
 /* Tests every stamp, even after the guard has ended, so that `freed` covers all that changed. */
 void mt_guard_test_stamps(mt_guard *guard);
-/* The owner is not notified after this. NULL is ignored. */
+/* The guard's owner gets no notification after this call. A NULL guard is ignored. */
 void mt_guard_release(mt_guard *guard);
 
-/* The listener of a piece's file mark. */
+/* The callback that a piece's file mark calls when the file loses pages. */
 bool mt_piece_lost_file_pages(void *piece, uint64_t first, uint64_t last, bool certain);
 
 /* vouch.c: as in mt_services. */

@@ -11,8 +11,9 @@
 
 #define IN_WINDOW ((1ull << 36) - 1) /* 64 GiB */
 
-/* Whether [first, last] lies in a mapping that the hooks have just seen made. A library that
- * bypasses them could have replaced it since. */
+/* Whether [first, last] lies in the newest mapping that the hooks saw being made. The result is
+ * false if a library that bypasses the hooks is loaded, because that library could have replaced
+ * the mapping. */
 static bool is_just_mapped(uint64_t first, uint64_t last, mt_mapping *out)
 {
     mt_range pages;
@@ -24,7 +25,7 @@ static bool is_just_mapped(uint64_t first, uint64_t last, mt_mapping *out)
     return true;
 }
 
-/* Narrows the fill to the mapping at its address, and takes its flags from there. */
+/* Narrows the fill to the mapping at fill->address, and sets the fill's flags from that mapping. */
 static int look(mt_cache *cache, mt_fill *fill, uint64_t last, bool hooked)
 {
     mt_mapping mapping;
@@ -76,19 +77,21 @@ int mt_describe_host(mt_cache *cache, mt_fill *fill, uint64_t last)
     if ((!calls || calls != mt_hooks_calls()) && (error = look(cache, fill, last, hooked)))
         return error;
     fill->value |= MT_HOOKED;
-    if (!mt_unheard_libraries()) /* otherwise such a library could unmap it without the hooks */
+    if (!mt_unheard_libraries()) /* such a library could unmap the range unseen */
         fill->value = mt_with_trust(fill->value, MT_HOST);
     return 0;
 }
 
-/* Whether the hooks have yet to be started, or to be tested after another library's patch. */
+/* Whether Python must start the hooks, or test them again after another library has patched
+ * libc. */
 static bool hooks_need_python(mt_cache *cache)
 {
     return mt_load(cache->host.untried) & MT_LIBC ||
            (mt_load(cache->host.source) == MT_SOURCE_LIBC && mt_hooks_deaf());
 }
 
-/* Fills in an address that no driver claims. `before` was read before the drivers were asked. */
+/* Completes the fill for an address that no driver claims. `before` is the count of kernel calls,
+ * read before the drivers were asked. */
 static bool describe_unclaimed(mt_cache *cache, mt_fill *fill, uint64_t last, mt_address_from from,
                                uint64_t before)
 {
@@ -105,12 +108,13 @@ static bool describe_unclaimed(mt_cache *cache, mt_fill *fill, uint64_t last, mt
     return true;
 }
 
-/* The steps of Python's slow path, for host memory and for allocations of a known signature. */
+/* Does in C what Python's slow path does, for host memory and for allocations whose signature is
+ * known. */
 static bool fill_in_c(mt_cache *cache, uint64_t address, uint64_t last, mt_address_from from,
                       mt_entry *out, uint64_t *id)
 {
-    /* Read `since` first. Any later change, even to the set of drivers or sources, then voids the
-     * answer. */
+    /* Read `fill.since` first. Any later change, even to the set of drivers or sources, then voids
+     * the answer. */
     mt_fill fill = {.address = address, .since = mt_cache_changes(cache), .keep = true};
     if (!mt_load(cache->host.miss_in_c))
         return false;
@@ -153,8 +157,8 @@ bool mt_cache_entry_at(mt_cache *cache, uint64_t address, uint64_t last, mt_addr
            (found == ABSENT && fill_in_c(cache, address, last, from, out, id));
 }
 
-/* Whether checking this entry would call Python. If so, the slow path must do the check, so that
- * its errors are raised. */
+/* Whether checking this entry would call Python. If so, the slow path must do the check, so that an
+ * error in the check is raised. */
 static bool is_checked_in_python(mt_cache *cache, const mt_entry *entry)
 {
     if (MT_IS_HOST(entry->value))

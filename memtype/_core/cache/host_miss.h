@@ -5,17 +5,19 @@
 
 #include "checks.h"
 
-/* Completes a fill, whose address is set, from the mapping there. [address, last] is what the
- * caller asked about. Returns 0, ENOENT if it is not the host's memory, or another errno value. */
+/* Completes a fill from the mapping at fill->address. [fill->address, last] is the range that the
+ * caller asked about. Returns 0, ENOENT if the mapping is not host memory, or another errno
+ * value. */
 int mt_describe_host(mt_cache *cache, mt_fill *fill, uint64_t last);
 
-/* Finds a valid entry that holds `address`. If the table has none, this makes one, with version 0.
- * False if only Python can say. */
+/* Finds a valid entry that holds `address`. If the table has no such entry, this makes one and
+ * returns it with version 0. Returns false if only Python can answer. */
 bool mt_cache_entry_at(mt_cache *cache, uint64_t address, uint64_t last, mt_address_from from,
                        mt_entry *out, uint64_t *id);
 
-/* Answers and counts a detect, after mt_cache_hit has failed with the same `out`. The answer is a
- * temporary entry. Returns false, and counts nothing, if only Python can say. */
+/* Answers a detect and counts it in the statistics. Call it after mt_cache_hit has failed, with the
+ * same `out`. The answer is a temporary entry. Returns false, and counts nothing, if only Python
+ * can answer. */
 bool mt_cache_miss(mt_cache *cache, uint64_t first, uint64_t last, mt_address_from from,
                    mt_entry *out);
 

@@ -1,5 +1,5 @@
 /* A "kind" is everything in an answer but its bounds. Kinds are interned for the life of the
- * process, so that a record needs only a small number to say what memory it is. */
+ * process, so that a record needs only a small number to describe its memory. */
 #ifndef MT_KINDS_H
 #define MT_KINDS_H
 
@@ -16,7 +16,7 @@ typedef struct {
 
 extern mt_kind mt_kinds[MT_MAX_KINDS] __attribute__((visibility("hidden")));
 
-/* Takes no lock. The kind's number, or 0 when there is no room. */
+/* Returns the kind's number, or 0 if there is no room. It takes no lock. */
 uint32_t mt_kind_intern(const memtype_info *info);
 
 #endif

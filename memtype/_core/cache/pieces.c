@@ -36,8 +36,8 @@ void mt_piece_tell(mt_intervals *set, mt_piece *piece, uint64_t first, uint64_t 
     last = last < piece->span.last ? last : piece->span.last;
     if (news == MT_PAGES_GONE) {
         note_freed(guard, first, last);
-        /* Unlink the piece, so that later changes need not visit it. It stays only if its guard
-         * wants to hear of further changes. */
+        /* Unlink the piece, so that later changes need not visit it. The piece stays linked only if
+         * part of it remains and its guard wants to hear of further changes. */
         if (whole || !(guard->partial || guard->observes))
             mt_piece_unlink(set, piece);
     }
@@ -81,7 +81,8 @@ void mt_pieces_end_stamp(mt_intervals *set, uint64_t first, uint64_t last, unsig
     }
 }
 
-/* If the piece set this mark, reports each run of its pages that has since lost the mark. */
+/* If the piece marked its pages with `mark`, reports each run of pages that no longer has the
+ * mark. */
 static void tell_of_gaps(mt_intervals *set, mt_piece *piece, mt_mark mark, mt_news news)
 {
     if (!(mt_load(piece->marks) & 1u << mark))
@@ -97,7 +98,8 @@ static void tell_of_gaps(mt_intervals *set, mt_piece *piece, mt_mark mark, mt_ne
 static void recover(mt_intervals *set, mt_piece *piece, uint64_t cursor)
 {
     mt_news unsure = piece->proof == MT_BY_HOST_KEEP ? MT_PAGES_DOUBTED : MT_PAGES_UNKNOWN;
-    /* A hook takes the marks off after it has published, so wait for those that are under way. */
+    /* A hook clears the marks only after it has published its event, so wait for the hooked calls
+     * that are under way. */
     if (!mt_load(piece->marks) || piece->span.last >= MT_USUAL_TOP ||
         !mt_flights_ended((mt_range){piece->span.first, piece->span.last + 1}, true)) {
         mt_piece_tell(set, piece, 0, UINT64_MAX, unsure);
@@ -107,7 +109,8 @@ static void recover(mt_intervals *set, mt_piece *piece, uint64_t cursor)
     tell_of_gaps(set, piece, MT_MARK_GUARD, certain ? MT_PAGES_GONE : MT_PAGES_UNKNOWN);
     bool only_mprotect = certain || !mt_hooks_have_observers();
     tell_of_gaps(set, piece, MT_MARK_ACCESS, only_mprotect ? MT_PAGES_DOUBTED : MT_PAGES_UNKNOWN);
-    /* This mark is also cleared when a watch is given up, so its absence does not prove a free. */
+    /* This mark is also cleared when a watch is given up, so a missing mark does not prove a
+     * free. */
     tell_of_gaps(set, piece, MT_MARK_USERFAULTFD, unsure);
 }
 

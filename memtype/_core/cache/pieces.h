@@ -1,9 +1,9 @@
-/* A guard says whether the pages under a range are still the ones that it was made for. It consists
- * of pieces, one for each mapping or allocation. Each piece has a "proof": the means by which a
- * change to it is noticed.
+/* A guard says whether the pages under a range are still the ones that it was made for. A guard
+ * consists of pieces, one for each mapping or allocation. Each piece has a "proof": the means by
+ * which a change to that piece is noticed.
  *
- * A cache keeps all pieces in one set of intervals, and a change ends the guards that it overlaps
- * there and then. So most guards need no test beyond applying the events that have come.
+ * A cache keeps all pieces in one set of intervals, and applying a change ends the overlapping
+ * guards at once. So most guards need no test beyond applying the events that have come.
  *
  * The cache's lock is held in every call here. */
 #ifndef MT_PIECES_H
@@ -15,7 +15,7 @@
 
 /* Proofs, as bits. */
 enum {
-    MT_BY_ENTRY = 1,       /* the table has a recorded or watched entry over it */
+    MT_BY_ENTRY = 1,       /* the table has a recorded or watched entry over the piece */
     MT_BY_EVENTS = 2,      /* a host source reports a change before it happens */
     MT_BY_USERFAULTFD = 4, /* reports can be late, so a test first waits for unmaps in flight */
     MT_BY_FILE = 8,        /* the libc source, and a mark on the mapped file */
@@ -31,8 +31,8 @@ typedef struct {
     mt_interval span;
     struct memtype_guard *guard;
     uint8_t proof;
-    bool linked;           /* it is in the cache's set; under the cache's lock */
-    _Atomic uint8_t marks; /* the sets (linux/hook_marks.h) in which it has marked its pages */
+    bool linked;           /* whether it is in the cache's set; guarded by the cache's lock */
+    _Atomic uint8_t marks; /* a bit for each mark (linux/hook_marks.h) set on the piece's pages */
     union {
         struct {
             uint64_t id;
@@ -53,7 +53,7 @@ typedef struct memtype_guard {
     bool changed;           /* a change was reported, which ends any guard that is not partial */
     bool doubted;           /* it has been told MT_PAGES_DOUBTED */
     bool partial, observes; /* as in mt_guard_terms */
-    /* The hooks alone were accepted only because of mt_guard_terms.promised. */
+    /* The guard relies on the hooks alone, which was allowed only by mt_guard_terms.promised. */
     bool promised;
     unsigned traits;
     size_t count;
@@ -81,15 +81,15 @@ void mt_pieces_tell(mt_intervals *set, uint64_t first, uint64_t last, unsigned p
                     mt_news news);
 
 /* Finds a piece at `address` that only the hooks watch, and whose guard has seen no change. Stores
- * the address of its last byte. */
+ * the address of the piece's last byte. */
 bool mt_pieces_find_hooked(const mt_intervals *set, uint64_t address, uint64_t *last);
 
 /* Ends the guards that rest on this stamp. */
 void mt_pieces_end_stamp(mt_intervals *set, uint64_t first, uint64_t last, unsigned driver,
                          uint64_t id);
 
-/* For when the host events from `cursor` on have been overwritten. Works out from the marks which
- * pages those events were about, and tells only the guards on them. */
+/* Call this when the host events from `cursor` on have been overwritten. It uses the marks to work
+ * out which pages those events concerned, and tells only the guards on those pages. */
 void mt_pieces_recover(mt_intervals *set, uint64_t cursor);
 
 #endif

@@ -1,8 +1,8 @@
 /* Makes guards: decides what can vouch for each part of a range.
  *
  * For a piece on host pages the order is always: put it into the cache's set, watch its pages,
- * query its mapping. A change after the watch therefore ends the guard, and one before it shows in
- * the query. */
+ * query its mapping. A change after the watch therefore ends the guard, and a change before the
+ * watch shows in the query. */
 #include <errno.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -132,7 +132,7 @@ static int prove_by_stamp(making *work, uint64_t first, uint64_t last, uint64_t 
     return MEMTYPE_OK;
 }
 
-/* These two mark the pages of a linked piece for a source. */
+/* The next two functions mark the pages of a linked piece, each for one source. */
 
 static mt_hooks_state mark_for_hooks(mt_piece *piece)
 {
@@ -144,7 +144,8 @@ static mt_hooks_state mark_for_hooks(mt_piece *piece)
     return state;
 }
 
-/* The piece does not depend on these marks until the ring overflows, so a failure is no error. */
+/* The piece needs these marks only if the event ring overflows, so failing to set them is not an
+ * error. */
 static void mark_for_userfaultfd(mt_piece *piece)
 {
     if (piece->span.last < MT_USUAL_TOP &&
@@ -152,7 +153,8 @@ static void mark_for_userfaultfd(mt_piece *piece)
         mt_store(piece->marks, mt_load(piece->marks) | 1u << MT_MARK_USERFAULTFD);
 }
 
-/* Lets the piece outlive MADV_DONTNEED if its mapping is shared. A failure only ends it sooner. */
+/* Marks the piece's pages as shared, so that MADV_DONTNEED does not end its guard. If marking
+ * fails, the guard merely ends sooner. */
 static void hint_shared(const mt_piece *piece)
 {
     if (piece->span.last < MT_USUAL_TOP)
@@ -210,7 +212,7 @@ static bool is_widened_over_discard(making *work, const mt_piece *piece)
 }
 
 /* Proves a piece with userfaultfd, or with a source written in Python. Both watch whole mappings,
- * and cannot watch shared ones. */
+ * and neither can watch a shared mapping. */
 static int prove_by_watch(making *work, uint64_t first, uint64_t last, bool userfaultfd)
 {
     mt_cache *cache = work->cache;
@@ -227,7 +229,7 @@ static int prove_by_watch(making *work, uint64_t first, uint64_t last, bool user
     if (!piece)
         return MEMTYPE_NO_MEMORY;
     if (mt_load(cache->host.source) == MT_SOURCE_LIBC)
-        mark_for_hooks(piece); /* they add what userfaultfd cannot see, such as mprotect */
+        mark_for_hooks(piece); /* the hooks add what userfaultfd cannot see, such as mprotect */
     const char *refusal = NULL;
     if (userfaultfd) {
         mark_for_userfaultfd(piece);
@@ -250,8 +252,8 @@ static int prove_by_watch(making *work, uint64_t first, uint64_t last, bool user
 }
 
 /* Whether the pages from `first` on come from an allocator that goes through libc. That is known if
- * the array owns them, or if an earlier guard established it. With MEMTYPE_OK, *reach is the last
- * byte for which it is known. */
+ * the array owns them, or if an earlier guard on them relies on the hooks. If the result is
+ * MEMTYPE_OK, *reach is the last byte known to come from such an allocator. */
 static int find_libc_memory(making *work, uint64_t first, uint64_t *reach)
 {
     mt_cache *cache = work->cache;
@@ -284,11 +286,11 @@ static int prove_unheard(making *work, uint64_t first, uint64_t last, const mt_u
                                                                 : status;
 }
 
-/* Loading a library that the hooks cannot hear ends no existing guard. That memory was allocated
- * before the library came, so it is not the library's. */
+/* Existing guards do not end when a library that bypasses the hooks is loaded. Their memory was
+ * allocated before the library came, so the library does not own that memory. */
 static int prove_under_libc_source(making *work, uint64_t first, uint64_t last)
 {
-    if (mt_hooks_deaf()) /* deaf hooks may have missed the loading of a library */
+    if (mt_hooks_deaf()) /* hooks that were bypassed may have missed a library's loading */
         return work->cache->slow_path->start_host_source(work->cache, work->error) ?: AGAIN;
     const mt_unheard *library = work->terms->observes ? NULL : mt_unheard_libraries();
     uint64_t reach = last;
@@ -350,8 +352,8 @@ static int prove(making *work, uint64_t first, uint64_t last)
     return prove_by_stamp(work, first, last, entry.value, id);
 }
 
-/* Sets the guard's owner, who is told of every change from here on. False if a change has already
- * come. */
+/* Sets the guard's owner, who is told of every change from here on. Returns false if the pages have
+ * already changed. */
 static bool hand_over(mt_guard *guard, const mt_guard_terms *terms)
 {
     mt_cache_lock(guard->cache);
