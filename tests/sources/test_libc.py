@@ -441,6 +441,37 @@ def test_the_newest_mapping_is_never_taken_for_what_it_was():
     """)
 
 
+def test_a_mapping_that_another_thread_changed_during_its_mmap_is_not_taken_for_new():
+    """MAP_POPULATE keeps mmap in the kernel after the mapping has appeared. A signal's handler then
+    holds the thread inside the hook: it sleeps for a second, or until the next signal."""
+    run("""
+        cache, start, size = Cache(drivers=["host"]), 1 << 37, 32 * MIB
+        last, turn, mapper = start + size - PAGE, threading.Barrier(2), threading.get_ident()
+        assert cache.guard(map_pages(PAGE, at=start), PAGE)
+        libc.signal(signal.SIGHUP, libc.sleep)
+        libc.signal(signal.SIGUSR1, libc.getpid)
+
+        def unmap_last_page():
+            while True:
+                turn.wait()
+                while libc.msync(ctypes.c_void_p(last), PAGE, 0):
+                    pass
+                signal.pthread_kill(mapper, signal.SIGHUP)
+                unmap(last, PAGE)
+                time.sleep(0.02)
+                signal.pthread_kill(mapper, signal.SIGUSR1)
+                turn.wait()
+
+        threading.Thread(target=unmap_last_page, daemon=True).start()
+        for _ in range(4):
+            turn.wait()
+            map_pages(size, at=start, flags=mmap.MAP_PRIVATE | mmap.MAP_ANON | mmap.MAP_POPULATE)
+            turn.wait()
+            assert cache.detect(last, 8).type is memtype.MemType.UNKNOWN
+            unmap(start, size)
+    """)
+
+
 def test_many_small_buffers_need_few_looks_at_the_mappings():
     """Before Linux 6.11 each look reads all of /proc/self/maps."""
     run("""
