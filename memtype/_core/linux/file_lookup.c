@@ -76,8 +76,8 @@ static ctime_quality ctimes(void)
 
 /* ---- Finding a descriptor ---- */
 
-/* AT_STATX_DONT_SYNC asks no server, so this cannot block on a descriptor that the program has open
- * on a hung network mount. */
+/* AT_STATX_DONT_SYNC stops statx from contacting a file server. So this cannot block on a
+ * descriptor that the program has open on a hung network mount. */
 static bool is_mapped_file(int fd, const mt_mapping *mapping, struct statx *found)
 {
     return !statx(fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_TYPE | STATX_INO | STATX_BTIME,
@@ -86,7 +86,8 @@ static bool is_mapped_file(int fd, const mt_mapping *mapping, struct statx *foun
            makedev(found->stx_dev_major, found->stx_dev_minor) == mapping->device;
 }
 
-/* O_PATH needs no right to read, and closing it does not release the program's locks on the file.
+/* An O_PATH descriptor needs no read permission, and closing one does not release the program's
+ * locks on the file.
  */
 static int open_if_mapped(const char *path, const mt_mapping *mapping, struct statx *found)
 {
@@ -106,13 +107,14 @@ static int reopen_if_mapped(int theirs, const mt_mapping *mapping, struct statx 
     return open_if_mapped(path, mapping, found);
 }
 
-/* For a memfd or a deleted file. Files tend to be used in the order in which they were opened. So
- * this first tries the descriptors that follow the last match, and then the whole list. */
+/* Finds a memfd or a deleted file among the process's descriptors. Files tend to be used in the
+ * order in which they were opened, so the search first tries the descriptors that follow the last
+ * match, and then the whole list. */
 static int open_from_descriptors(const mt_mapping *mapping, struct statx *found)
 {
     static _Atomic int last_find;
-    /* A search costs a system call for each descriptor. So after one fails, it is not repeated for
-     * a second. */
+    /* A search costs a system call for each descriptor. So a search that fails is not repeated for
+     * about one second. */
     static _Atomic uint64_t failed_searches[64];
     _Atomic uint64_t *failed = &failed_searches[mapping->inode % 64];
     uint64_t search =
@@ -145,14 +147,16 @@ static bool can_be_checked(const struct statfs *system)
 
 const char *mt_file_open(const mt_mapping *mapping, mt_opened_file *out)
 {
-    /* A System V segment shows its id as its inode, which a memfd's real inode could equal. */
+    /* A System V segment reports its id as its inode number, and a memfd's real inode number could
+     * be the same. */
     if (!strncmp(mapping->name, "/SYSV", 5) || !strcmp(mapping->name, "/dev/zero (deleted)") ||
         mapping->name[0] != '/')
         return NO_FILE;
     struct statx found;
     struct statfs system;
     int fd = open_if_mapped(mapping->name, mapping, &found);
-    /* On overlayfs and Btrfs the mapping and stat name different devices, so nothing will match. */
+    /* On overlayfs and Btrfs, the mapping and stat report different devices, so no descriptor would
+     * match. */
     if (fd < 0 && !statfs(mapping->name, &system) && !can_be_checked(&system))
         return WRONG_FILE_SYSTEM;
     if (fd < 0 && (fd = open_from_descriptors(mapping, &found)) < 0)
@@ -170,8 +174,8 @@ const char *mt_file_open(const mt_mapping *mapping, mt_opened_file *out)
     out->fd = fd;
     out->on_disk = system.f_type != TMPFS_MAGIC;
     /* ext4's magic number is also reported by the ext2 driver, and for file systems with small
-     * inodes. Both lack fine-grained times. They also lack a birth time, which is how they are told
-     * apart here. */
+     * inodes. Neither has fine-grained times. Neither has a birth time, so a missing birth time
+     * identifies them. */
     out->fine_grained = (!out->on_disk || found.stx_mask & STATX_BTIME) && ctimes() == FINE_GRAINED;
     return NULL;
 }

@@ -1,5 +1,5 @@
-/* Finds the file behind a mapping, and learns what its ctime shows.
- * Everything here is safe on any thread and needs no GIL. */
+/* Finds the file behind a mapping, and learns which changes show in the file's ctime. Everything
+ * here is safe on any thread and needs no GIL. */
 #ifndef MT_FILE_LOOKUP_H
 #define MT_FILE_LOOKUP_H
 

@@ -38,9 +38,9 @@ static bool is_locked(uint64_t inode)
     return locked;
 }
 
-/* Closing any ordinary descriptor of a file releases the POSIX locks that were taken on it through
- * the same descriptor table. So a thread with a table of its own opens and closes the file. Without
- * close_range (Linux 5.9), the file is opened only if nobody has a lock on it. */
+/* Closing any ordinary descriptor of a file releases the POSIX locks that were taken on that file
+ * through the same descriptor table. So a thread with a table of its own opens and closes the file.
+ * Without close_range (Linux 5.9), the file is opened only if nobody has locked the file. */
 static void *map_file(void *path)
 {
     bool private_table = !syscall(SYS_close_range, 0, ~0u, CLOSE_IN_A_PRIVATE_TABLE);
@@ -59,7 +59,8 @@ bool mt_shadow_open(mt_shadow *shadow, int fd)
 {
     char path[32];
     snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
-    sigset_t all, before; /* a handler on that thread would find the program's descriptors gone */
+    /* a signal handler on the new thread would not see the program's descriptors */
+    sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     pthread_t thread;
@@ -106,8 +107,9 @@ static bool touch_pages(char *start, uint64_t count)
     return process_vm_readv(getpid(), &to, 1, from, count, 0) == (ssize_t)count;
 }
 
-/* On a fault the kernel also maps neighbouring pages, which would hide the loss of one of those. It
- * does so only within one protection, so only the wanted pages are made readable. */
+/* On a fault the kernel also maps neighbouring pages, which would hide the loss of a neighbour. The
+ * kernel maps only neighbours that have the same protection, so this function makes only the wanted
+ * pages readable. */
 bool mt_shadow_fill(const mt_shadow *shadow, uint64_t first, uint64_t count)
 {
     char *start = shadow->start + bytes(first);
@@ -122,8 +124,8 @@ bool mt_shadow_fill(const mt_shadow *shadow, uint64_t first, uint64_t count)
 
 #define PRESENT_OR_MIGRATING (3ull << 62)
 
-/* /proc/self/pagemap stays open, so that a process that has since run out of descriptors can still
- * check. */
+/* /proc/self/pagemap stays open, so that a process that later runs out of descriptors can still
+ * check its files. */
 static struct {
     pthread_mutex_t lock;
     int fd;

@@ -34,11 +34,12 @@
 
 /* A slot is in use while it has users, and only then may its other fields be read. */
 typedef struct {
-    _Atomic size_t users; /* the number of its marks and sweeps; changed under `slots_lock` */
+    /* counts the file's marks and running sweeps; changed under `slots_lock` */
+    _Atomic size_t users;
     uint64_t device, inode;
     mt_opened_file opened;
-    bool retired;   /* it takes no new marks, and its descriptor is no longer ours to close */
-    bool inherited; /* in a forked child, where it has no shadow and `marks` may be half changed */
+    bool retired;   /* the slot takes no new marks, and its descriptor is no longer ours to close */
+    bool inherited; /* set in a forked child: the shadow is gone, and `marks` may be half changed */
     bool had_huge_pages;     /* what may_have_huge_pages said when the file was opened */
     _Atomic int64_t checked; /* the ctime at which every mark was last checked */
 
@@ -52,7 +53,7 @@ typedef struct {
 struct mt_file_mark {
     mt_interval pages;
     mapped_file *file;
-    uint64_t origin; /* the address at which the mapping would show the file's first byte */
+    uint64_t origin; /* the address that the file's first byte would have in this mapping */
     bool shared;
     _Atomic bool lost;
     mt_file_listener listener;
@@ -60,7 +61,7 @@ struct mt_file_mark {
 };
 
 static mapped_file files[MOST_FILES];
-static _Atomic size_t slots_used; /* no slot from here on has ever been used */
+static _Atomic size_t slots_used; /* no slot at or above this index has ever been used */
 static pthread_mutex_t slots_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static uint64_t lower(uint64_t a, uint64_t b) { return a < b ? a : b; }
@@ -94,14 +95,16 @@ static bool is_unchanged(const mapped_file *file)
     return stat_file(file, &now) && nanoseconds(now.st_ctim) == file->checked;
 }
 
-/* The file's ctime, or NO_CTIME if it is so recent that a loss of pages might not change it.
+/* Returns the file's ctime, or NO_CTIME if the ctime is so recent that a loss of pages might leave
+ * it unchanged.
  *
  * tmpfs sets the ctime after it drops pages, but a coarse ctime stays the same for a whole clock
- * tick. A file system on disk sets it before dropping them, so there the ctime must be a second
- * old. That also covers ctimes that count whole seconds. */
+ * tick. A file system on disk sets the ctime before it drops pages, so on disk the ctime must be
+ * one second old. That rule also covers ctimes with a resolution of one second. */
 static int64_t settled_ctime(const mapped_file *file)
 {
-    /* Read the clock first, so that a change after the stat is never older. */
+    /* Read the clock first, so that any change after the stat gets a ctime no earlier than
+     * `now`. */
     int64_t now = nanoseconds(mt_file_clock());
     struct stat status;
     if (!stat_file(file, &status))
@@ -112,8 +115,8 @@ static int64_t settled_ctime(const mapped_file *file)
     return settled ? ctime : NO_CTIME;
 }
 
-/* Whether the file may have huge pages: its file system hands them out, or some tmpfs file has them
- * now. */
+/* Whether the file may have huge pages: either its file system allocates huge pages, or some tmpfs
+ * file has huge pages now. */
 static bool may_have_huge_pages(const mapped_file *file)
 {
     struct stat status;
@@ -224,8 +227,8 @@ static void leave_file(mapped_file *file)
     mt_shadow shadow = last ? file->shadow : (mt_shadow){0};
     pthread_mutex_unlock(&slots_lock);
     mt_shadow_close(&shadow);
-    /* The program may have closed our descriptor and reopened this file under the same number. It
-     * is unlikely to have used O_PATH, as we do. */
+    /* The program may have closed our descriptor and reopened this file under the same number. The
+     * O_PATH flag tells the two apart: we use it, and the program is unlikely to. */
     if (ours && fcntl(fd, F_GETFL) & O_PATH)
         close(fd);
 }
@@ -233,8 +236,8 @@ static void leave_file(mapped_file *file)
 /* ---- Looking for lost pages ---- */
 
 /* Why a page has no entry in the shadow. Splitting a huge page also clears the entries of its
- * parts. So where there are huge pages, a page counts as TAKEN_OUT only if it is no longer in
- * memory. */
+ * parts. So if the file may have huge pages, a page counts as TAKEN_OUT only if that page is no
+ * longer in memory. */
 typedef enum { UNREADABLE, MAYBE_SPLIT, TAKEN_OUT } finding;
 
 /* Whether a finding proves that a page of the mark is gone. A private mapping keeps its copy of a
@@ -278,9 +281,9 @@ static uint64_t next_gap(const bool *present, uint64_t count, uint64_t *at)
     return end - *at;
 }
 
-/* The file's lock is held. Reports pages that have no entry in the shadow. Those that are no longer
- * in memory are certainly lost, and are reported first because most marks stop listening after one
- * report. */
+/* The file's lock is held. Reports pages that have no entry in the shadow. The pages that are no
+ * longer in memory are certainly lost. They are reported first, because most marks stop listening
+ * after one report. */
 static void report_gap(mapped_file *file, uint64_t first, uint64_t count, const bool *resident)
 {
     if (!mt_intervals_next(&file->marks, NULL, first + count - 1, first))
@@ -310,7 +313,8 @@ static uint64_t check_window(mapped_file *file, uint64_t first, uint64_t last)
     return first + count;
 }
 
-/* The file's lock is held. Checks the next window that has a mark, and says if there was one. */
+/* The file's lock is held. Checks the next window of pages that has a mark. Returns false if there
+ * is no such window. */
 static bool check_next(mapped_file *file, uint64_t *page)
 {
     mt_interval *mark = mt_intervals_next(&file->marks, NULL, UINT64_MAX, *page);
@@ -319,9 +323,9 @@ static bool check_next(mapped_file *file, uint64_t *page)
     return mark;
 }
 
-/* Checks one more window of pages against this ctime, and returns whether any are left. Once all
- * are checked, a hit needs only its fstat. Working in steps means that no hit pays for all of a
- * large file, or waits long for its lock. */
+/* Checks one more window of pages against this ctime, and returns whether any windows are left.
+ * Once all are checked, a hit needs only an fstat. Working in steps means that no hit has to check
+ * all of a large file, or wait long for the file's lock. */
 static bool advance(mapped_file *file, int64_t ctime, bool first_step)
 {
     pthread_mutex_lock(&file->lock);
@@ -345,8 +349,8 @@ void mt_file_mark_test(mt_file_mark *mark, uint64_t first, uint64_t last)
     uint64_t size = getpagesize(), start = mark->origin + mark->pages.first * size;
     uint64_t page = (higher(first, start) - mark->origin) / size;
     last = lower(mark->pages.last, (higher(last, start) - mark->origin) / size);
-    /* For each window that the caller needs, also check two more of the whole file. A small file is
-     * then fully checked by its first test. */
+    /* For each window that the caller needs, also check two more windows of the whole file. A small
+     * file is then fully checked by its first test. */
     for (bool lost = false, more = ctime != NO_CTIME, begun = false; !lost && page <= last;) {
         pthread_mutex_lock(&file->lock);
         if (!(lost = mark->lost))
@@ -386,9 +390,9 @@ void mt_files_sweep(void)
 
 /* ---- Marks ---- */
 
-/* Faults pages in through the program's own mapping, so that its madvise settings decide the page
- * size. A range that does not fit in memory is not watched. A registrar that pins nothing may still
- * accept it. */
+/* Faults pages in through the program's own mapping, so that the mapping's madvise settings decide
+ * the page size. A range that does not fit in memory is not watched, though a registrar that pins
+ * nothing may still register that range. */
 static const char *bring_in(const mapped_file *file, uint64_t first, uint64_t last)
 {
     struct stat status;
@@ -421,8 +425,8 @@ static const char *fill_window(mapped_file *file, uint64_t first, uint64_t count
     return NULL;
 }
 
-/* The mark is extended one window at a time, so that it hears of a loss in the windows already
- * done. */
+/* The mark is extended one window at a time, so that the mark is told of any loss in the windows
+ * that are already filled. */
 static const char *watch_pages(mt_file_mark *mark, uint64_t last)
 {
     mapped_file *file = mark->file;
@@ -488,8 +492,8 @@ void mt_file_mark_drop(mt_file_mark *mark)
     leave_file(file);
 }
 
-/* In a forked child, each mark ends at its first test. The child closes the files, so that it does
- * not keep their storage alive. */
+/* In a forked child, each mark ends at its first test. The child closes the files, so that its
+ * descriptors do not keep the files' storage alive. */
 static void in_child(void)
 {
     pthread_mutex_init(&slots_lock, NULL);

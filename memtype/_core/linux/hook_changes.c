@@ -62,7 +62,8 @@ MT_IN_HOOK static bool is_harmless(int advice)
            advice == ADVICE_COLLAPSE;
 }
 
-/* MADV_FREE only lets the kernel take the pages, and advice that we do not know may do nothing. */
+/* MADV_FREE only lets the kernel take the pages, and unknown advice may do nothing. So neither is
+ * certain to free the pages. */
 MT_IN_HOOK static unsigned kind_of_advice(int advice)
 {
     bool certain = advice == MADV_DONTNEED || advice == MADV_REMOVE ||
@@ -72,15 +73,16 @@ MT_IN_HOOK static unsigned kind_of_advice(int advice)
 
 MT_IN_HOOK MT_APART bool mt_advice_may_free(int advice, mt_range range, unsigned *kind)
 {
-    /* In a shared mapping these two only empty the page tables. The file keeps the pages. */
+    /* In a shared mapping, these two kinds of advice only empty the page tables. The file keeps the
+     * pages. */
     if ((advice == MADV_DONTNEED || advice == ADVICE_DONTNEED_LOCKED) &&
         mt_marks_test(1u << MT_MARK_SHARED, range)) {
         if (mt_maps_all_shared(range))
             return false;
         mt_marks_clear(1u << MT_MARK_SHARED, range);
     }
-    /* Other advice fails on locked pages, which then stay. This msync detects locked pages, and
-     * changes nothing. */
+    /* Any advice but MADV_DONTNEED_LOCKED fails on locked pages, and the pages then stay. This
+     * msync detects locked pages, and changes nothing. */
     if (advice != ADVICE_DONTNEED_LOCKED &&
         mt_raw_call(SYS_msync, range.start, range.end - range.start, MS_INVALIDATE, 0, 0, 0) ==
             -EBUSY)
@@ -95,7 +97,8 @@ MT_IN_HOOK static uint64_t largest_page_at(uint64_t address)
     return address % huge ? page_size : address % gigantic ? huge : gigantic;
 }
 
-/* The page size of a new mapping. The kernel rounds the mapping's length up to it. */
+/* The page size of a new mapping. The kernel rounds the mapping's length up to a multiple of this
+ * size. */
 MT_IN_HOOK MT_APART static uint64_t page_of_mmap(uint64_t address, long flags, long file)
 {
     struct statfs system;
@@ -196,7 +199,7 @@ MT_IN_HOOK void mt_effect_of(long number, const long args[6], mt_effect *out)
     case SYS_mmap:
         if (args[3] & MAP_FIXED)
             add(out, args[0], round_up(args[1], page_of_mmap(args[0], args[3], args[4])));
-        if (args[3] & MAP_WITHOUT_REPLACING) /* Linux ignores it before 4.17 */
+        if (args[3] & MAP_WITHOUT_REPLACING) /* before Linux 4.17, MAP_FIXED_NOREPLACE is ignored */
             out->kind = MT_MAYBE_FREED;
         break;
     case SYS_mremap:
@@ -259,7 +262,7 @@ MT_IN_HOOK mt_range mt_newly_mapped(long number, const long args[6], const mt_ef
         return pages(result, args[3] & MAP_FIXED ? 0 : args[1]);
     case SYS_mremap:
         return mapped_by_mremap(args, result);
-    case SYS_brk: /* when it fails, it returns the old break */
+    case SYS_brk: /* a failed brk returns the old break */
         return between(effect->old_break, args[0] && result == args[0] ? result : 0);
     case SYS_shmat:
         return pages(result, mt_segment_note(args[0], result));

@@ -1,5 +1,5 @@
-/* Which pages a system call may change, worked out from its arguments. When in doubt, it reports
- * too many. */
+/* Works out from a system call's arguments which pages the call may change. In case of doubt, the
+ * result includes too many pages. */
 #ifndef MT_HOOK_CHANGES_H
 #define MT_HOOK_CHANGES_H
 
@@ -11,7 +11,7 @@ typedef struct {
     unsigned kind;  /* MT_FREED, MT_PROTECTED, or MT_MAYBE_FREED if the pages may stay */
     int advice;     /* for madvise and process_madvise; otherwise 0 */
     mt_range hull;  /* the smallest range that covers all of `ranges` */
-    unsigned count; /* of ranges; none is empty, unless it comes from `vector` */
+    unsigned count; /* the number of ranges; only a range from `vector` can be empty */
     mt_range ranges[2];
     const struct iovec *vector; /* process_madvise's own list, in place of `ranges` */
     uint64_t old_break;         /* for brk: the end of the heap's last page before the call */
@@ -22,13 +22,13 @@ void mt_effect_of(long number, const long args[6], mt_effect *out);
 /* One of the ranges, in whole pages. */
 mt_range mt_effect_range(const mt_effect *effect, unsigned index);
 
-/* Whether an madvise on guarded pages may free them. If it only might, *kind becomes
- * MT_MAYBE_FREED. This asks the kernel about the range, so call it while the madvise is in
- * flight. */
+/* Whether an madvise on guarded pages may free them. If the free is possible but not certain, *kind
+ * becomes MT_MAYBE_FREED. The function asks the kernel about the range, so call it while the
+ * madvise is in flight. */
 bool mt_advice_may_free(int advice, mt_range range, unsigned *kind);
 
-/* The pages that a call has mapped where nothing was mapped before, or an empty range. It must be
- * called after every call, because it also keeps track of System V segments. */
+/* The pages that a call has mapped where nothing was mapped before, or an empty range. Call this
+ * function after every hooked call, because it also keeps track of System V segments. */
 mt_range mt_newly_mapped(long number, const long args[6], const mt_effect *effect, long result);
 
 #endif

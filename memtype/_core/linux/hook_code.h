@@ -1,8 +1,9 @@
 /* What all the code that runs inside a hook has in common.
  *
- * It runs in place of one system-call instruction: inside free, in signal handlers and after vfork.
- * So it takes no lock, allocates nothing, calls nothing in libc and touches no thread-local
- * storage. The one exception is a call on libc's own code: see hook_patchers.c. */
+ * Such code runs in place of one system-call instruction, even inside free, in signal handlers and
+ * after vfork. So it takes no lock, allocates nothing, calls nothing in libc and touches no
+ * thread-local storage. The one exception is for a system call that changes the pages of libc's own
+ * code: see hook_patchers.c. */
 #ifndef MT_HOOK_CODE_H
 #define MT_HOOK_CODE_H
 
@@ -43,7 +44,7 @@
 #define MT_IN_HOOK MT_GENERAL_REGISTERS
 #endif
 
-/* Keeps a rare case out of line, so that the common one has fewer registers to save. */
+/* Keeps a rare case out of line, so that the common case has fewer registers to save. */
 #define MT_APART __attribute__((noinline))
 
 #ifndef SYS_process_madvise
@@ -69,10 +70,10 @@ typedef struct {
     uint64_t start, end;
 } mt_range;
 
-/* Linux maps nothing above this, unless a program asks for such an address. */
+/* Linux maps nothing above this address, unless a program explicitly asks for a higher one. */
 #define MT_USUAL_TOP (1ull << 48)
-/* Linux never maps anything above this. The top byte of an address can hold a tag, which Linux
- * ignores. */
+/* Linux never maps anything above this address. The top byte of an address can hold a tag, which
+ * Linux ignores. */
 #define MT_USER_TOP (1ull << 56)
 
 MT_IN_HOOK static inline bool mt_overlap(mt_range a, mt_range b)
@@ -90,8 +91,9 @@ MT_IN_HOOK static inline bool mt_call_failed(long result) { return result < 0 &&
 #define MT_SMALLEST_HUGE_PAGE (64u << 10)
 #define MT_LARGEST_HUGE_PAGE (16ull << 30)
 
-/* The page size of a hugetlb mapping that has a page at this address, or 0. An mremap to the same
- * length changes nothing, but the kernel refuses it in the middle of a huge page. */
+/* Returns the huge page size if a page of a hugetlb mapping begins at this address, or else 0. The
+ * test is an mremap to the same length: that changes nothing, but the kernel refuses it in the
+ * middle of a huge page. */
 MT_IN_HOOK static inline uint64_t mt_huge_page_at(uint64_t address)
 {
     uint64_t found = 0;
@@ -105,7 +107,7 @@ MT_IN_HOOK static inline uint64_t mt_huge_page_at(uint64_t address)
 }
 
 /* Where stubs jump to (hook_entry.h): one address for syscall(), whose caller chooses the system
- * call, and one for every other site. */
+ * call, and one address for all other sites. */
 typedef struct {
     const void *any_call, *hooked_call;
 } mt_entries;

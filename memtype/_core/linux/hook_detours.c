@@ -15,8 +15,9 @@
 
 bool mt_is_libucm(const char *path) { return strstr(path, "/libucm.") || strstr(path, "/libucm-"); }
 
-/* Whether the mapping's system calls are known to the hooks: libc, ld.so and libucm are patched,
- * and memtype makes the hooks' own calls. */
+/* Whether the hooks know of every system call made in this mapping. They do for libc, ld.so and
+ * libucm, which are patched, and for memtype, whose direct calls are made by the hooks
+ * themselves. */
 static bool is_heard(const mt_mapping *mapping)
 {
     mt_range code = {mapping->first, mapping->last + 1};

@@ -6,9 +6,9 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* Whether a detour may make a memory system call that passes no hook. The whole mapping that holds
- * it is searched, which can take milliseconds. Call it under mt_exclusively (hook_patchers.h), so
- * that no library is unloaded meanwhile. */
+/* Whether a detour may make a memory system call that bypasses the hooks. The whole mapping that
+ * holds the detour is searched, which can take milliseconds. Call this function under
+ * mt_exclusively (hook_patchers.h), so that no library is unloaded meanwhile. */
 bool mt_detour_may_bypass_hooks(const uint8_t *detour);
 
 /* Whether a path names UCX's libucm. A wheel may bundle it as libucm-f6ca5dec.so.0. */

@@ -4,8 +4,8 @@
 #define TEXT(...) #__VA_ARGS__
 #define EXPANDED(...) TEXT(__VA_ARGS__)
 
-/* The .cfi lines describe a frame that was called from the site, so backtraces pass through it.
- * Jumps lead in and out, which leaves a shadow stack as it was. */
+/* The .cfi lines describe a frame that was called from the site, so backtraces pass through it. The
+ * code is entered and left by jumps, so a shadow stack is left unchanged. */
 // clang-format off
 __asm__(
     ".pushsection .text\n"
@@ -33,8 +33,8 @@ __asm__(
     "   push %r11;              .cfi_def_cfa_offset 136; .cfi_offset %rip, -136\n"
     "   push %rbp;              .cfi_def_cfa_offset 144; .cfi_offset %rbp, -144\n"
     "   mov %rsp, %rbp;         .cfi_def_cfa_register %rbp\n"
-    /* Save the six arguments. They are also the only other registers that C may destroy but
-     * `syscall` preserves. */
+    /* Save the six argument registers. No other register needs saving: apart from these, whatever C
+     * may destroy, `syscall` destroys too. */
     "   push %r9; push %r8; push %r10; push %rdx; push %rsi; push %rdi\n"
     "   mov %eax, %edi\n"
     "   mov %rsp, %rsi\n"
@@ -55,9 +55,9 @@ __asm__(
 #define VECTOR_REGISTERS \
     "0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31"
 
-/* The stub has pushed x16 and x30, and called this. The word at 12 bytes past the return address
- * is the address after the site. The .cfi lines give that as the caller, in x16's column, so that
- * backtraces skip the stub and still find the site's own x30. */
+/* The stub has pushed x16 and x30, and has called this code. The word at 12 bytes past the return
+ * address is the address after the site. The .cfi lines give that address as the caller, in x16's
+ * column, so that backtraces skip the stub and still find the site's own x30. */
 // clang-format off
 __asm__(
     ".pushsection .text\n"
@@ -76,7 +76,8 @@ __asm__(
     "   ldr x16, [x30, #12];            .cfi_same_value x16\n"
     "   sub sp, sp, #176;               .cfi_def_cfa_offset 192\n"
     "   stp x16, x30, [sp, #160];       .cfi_offset x16, -32\n"
-    /* x0 to x5 are the arguments. The rest is what C may destroy and `svc` keeps. */
+    /* Save x0 to x5, which hold the arguments, and every other register that C may destroy but
+     * `svc` preserves. */
     "   stp x0, x1, [sp];         stp x2, x3, [sp, #16];    stp x4, x5, [sp, #32]\n"
     "   stp x6, x7, [sp, #48];    stp x8, x9, [sp, #64];    stp x10, x11, [sp, #80]\n"
     "   stp x12, x13, [sp, #96];  stp x14, x15, [sp, #112]; stp x17, x18, [sp, #128]\n"

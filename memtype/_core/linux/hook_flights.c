@@ -1,9 +1,10 @@
-/* A call takes the first free slot of a table, so readers look at only as many slots as there have
- * been calls at once.
+/* A call takes the first free slot of a table, so readers look at only as many slots as the largest
+ * number of simultaneous calls so far.
  *
  * A call may never end: a signal handler can jump out of it, its thread can be cancelled, and a
- * vfork child can be killed in it. Each call has an mt_flight on its stack. Once that has been
- * overwritten or unmapped, the call cannot resume, and any thread may free its slot. */
+ * vfork child can be killed during the call. Each call has an mt_flight on its stack. Once the
+ * mt_flight has been overwritten or unmapped, the call cannot resume, and any thread may free the
+ * call's slot. */
 #include "hook_flights.h"
 
 #include <linux/futex.h>
@@ -16,16 +17,16 @@
 #define NAP_NS 20000
 
 /* A range is packed into one word, so that a single write both takes a slot and announces the
- * range. The high bits are its start, and the low bits its length plus one, both in "grains" of 4
- * KiB. The added one keeps the word from being 0. */
+ * range. The high bits hold the range's start, and the low bits hold its length plus one, both in
+ * "grains" of 4 KiB. Adding one keeps the word from being 0. */
 #define GRAIN_BITS 12
 #define LENGTH_BITS 28
-#define EVERYTHING ((1ull << LENGTH_BITS) - 1) /* stands for a range that does not fit */
+#define EVERYTHING ((1ull << LENGTH_BITS) - 1) /* the word for a range that does not fit */
 
 typedef struct mt_slot {
     _Atomic uint64_t range;           /* 0 in a free slot */
     _Atomic(const mt_flight *) owner; /* NULL at the very start and end of a call */
-    _Atomic uint64_t ended;           /* the calls that have ended in this slot */
+    _Atomic uint64_t ended;           /* how many calls have ended in this slot */
     /* Set to `ended` plus one once a reader has given up waiting for this call. */
     _Atomic uint64_t given_up;
 } mt_slot;
@@ -33,8 +34,8 @@ typedef struct mt_slot {
 static mt_slot slots[SLOTS];
 static _Atomic unsigned slots_used;
 
-/* A shared slot for the calls that find no free one. Its `range` holds their number, and they count
- * as overlapping everything. */
+/* A shared slot for the calls that find no free slot. Its `range` field counts those calls, and
+ * each is treated as overlapping every address. */
 static mt_slot crowd;
 
 static _Atomic bool reclaiming; /* so that two threads do not both free one slot */
@@ -61,7 +62,7 @@ MT_IN_HOOK static inline __attribute__((always_inline)) mt_slot *take_slot(mt_ra
     uint64_t word = pack(range);
     for (unsigned index = 0; index < SLOTS; index++) {
         /* Raise `slots_used` before taking the slot, so that readers always scan far enough. If the
-         * exchange fails, another call has raised it. */
+         * exchange fails, another call has raised `slots_used`. */
         unsigned used = index;
         if (atomic_load(&slots_used) == index)
             atomic_compare_exchange_strong(&slots_used, &used, index + 1);
@@ -81,8 +82,8 @@ MT_IN_HOOK static void free_slot(mt_slot *flight)
         return;
     }
     /* Only the slot's owner writes `ended`. Both stores below have release order. So a reader that
-     * sees either also sees the marks that the call cleared, and a reader that finds the slot free
-     * sees the new `ended`. */
+     * sees either store also sees the marks that the call cleared, and a reader that finds the slot
+     * free sees the new `ended`. */
     atomic_store_explicit(&flight->owner, NULL, memory_order_relaxed);
     uint64_t ended = atomic_load_explicit(&flight->ended, memory_order_relaxed);
     atomic_store_explicit(&flight->ended, ended + 1, memory_order_release);
@@ -90,8 +91,9 @@ MT_IN_HOOK static void free_slot(mt_slot *flight)
 }
 
 /* Whether a flight on some thread's stack no longer points to its slot. That stack may be unmapped,
- * so the kernel does the comparison, in a futex call that wakes no thread. It compares 32 bits: the
- * low half of the pointer, since all machines with hooks are little-endian. */
+ * so the kernel does the comparison, in a futex call that wakes no thread. The futex call compares
+ * only 32 bits. Those are the low half of the pointer, because all machines with hooks are
+ * little-endian. */
 MT_IN_HOOK static bool is_overwritten(const mt_flight *flight, const mt_slot *slot)
 {
     long result = mt_raw_call(SYS_futex, (long)&flight->slot, FUTEX_CMP_REQUEUE_PRIVATE, 0, 0,

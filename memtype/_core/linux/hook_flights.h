@@ -13,8 +13,8 @@ typedef struct {
 void mt_flight_begin(mt_flight *flight, mt_range range);
 void mt_flight_end(mt_flight *flight);
 
-/* True if every overlapping call that was in flight has ended. With `wait` it gives them a few
- * milliseconds. Its reads are sequentially consistent. */
+/* True if every overlapping call that was in flight has ended. With `wait`, the function waits a
+ * few milliseconds for those calls. Its reads are sequentially consistent. */
 bool mt_flights_ended(mt_range range, bool wait);
 
 /* Returns 0 while a call is in flight. Otherwise the number of calls that have ended, plus one. */

@@ -54,7 +54,8 @@ const char *mt_hooks_objection(void)
 typedef struct {
     char *reason;
     mt_install_result result;
-    uint64_t disturbances; /* the count when the sites were last seen to be patched */
+    /* the count of disturbances when the sites were last seen to be patched */
+    uint64_t disturbances;
 } attempt;
 
 static void patch_and_begin_test(bool may_patch, void *argument)
@@ -72,7 +73,8 @@ static mt_install_result install(char *reason)
         return FAIL(MT_INSTALL_REFUSED, "%s", objection);
     if (!mt_plan_prepare(MT_ENTRIES, reason))
         return MT_INSTALL_REFUSED;
-    /* Registering can take 10 ms, so do it before mt_exclusively, which blocks other threads. */
+    /* Registering for membarrier can take 10 ms, so do it before mt_exclusively, which blocks other
+     * threads. */
     long failure = mt_raw_call(SYS_membarrier, MT_REGISTER_SYNC_CORES, 0, 0, 0, 0, 0);
     if (failure)
         return FAIL(MT_INSTALL_REFUSED,
@@ -109,7 +111,7 @@ mt_install_result mt_hooks_install(char reason[MT_REASON_SIZE])
     if (atomic_load(&mt_hooks.tested) == atomic_load(&mt_hooks.disturbances))
         return MT_INSTALL_DONE;
     /* Waiting could deadlock: the installing thread may need the loader's lock, and this thread may
-     * hold it. */
+     * hold that lock. */
     if (pthread_mutex_trylock(&installing))
         return MT_INSTALL_LATER;
     mt_install_result result = install(reason);

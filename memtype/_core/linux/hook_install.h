@@ -2,7 +2,8 @@
 #ifndef MT_HOOK_INSTALL_H
 #define MT_HOOK_INSTALL_H
 
-/* Why this process cannot be hooked, or NULL if no obstacle is known. It changes nothing. */
+/* Returns why this process cannot be hooked, or NULL if no obstacle is known. The call has no side
+ * effects. */
 const char *mt_hooks_objection(void);
 
 typedef enum {
@@ -14,8 +15,8 @@ typedef enum {
 
 #define MT_REASON_SIZE 200
 
-/* Patches the sites that are not yet patched, and tests the hooks. It does nothing if they already
- * work (see mt_hooks_deaf). A refusal comes with its reason. */
+/* Patches the sites that are not yet patched, and tests the hooks. It does nothing if the hooks
+ * already work (see mt_hooks_deaf). On a refusal it fills in `reason`. */
 mt_install_result mt_hooks_install(char reason[MT_REASON_SIZE]);
 
 /* How many sites have been patched so far. */

@@ -18,7 +18,8 @@ typedef struct {
     } functions[];
 } unwind_index;
 
-/* The start of a function's description (its FDE). `code` counts from that field's own address. */
+/* The start of a function's description (its FDE). `code` is an offset from the address of the
+ * `code` field itself. */
 typedef struct {
     int32_t length, common, code, size;
 } description;

@@ -9,8 +9,8 @@
 typedef struct {
     mt_range code;  /* in whole pages */
     int protection; /* as the loader set it */
-    /* From the unwinder's index (.eh_frame_hdr), which lists the functions of a stripped library
-     * too. They are numbered in order of address. */
+    /* The unwinder's index (.eh_frame_hdr), which lists the functions even of a stripped library.
+     * The functions are numbered in order of address. */
     const uint8_t *unwind_index;
     int functions;
 } mt_library;
@@ -21,7 +21,8 @@ bool mt_library_read(const struct dl_phdr_info *info, mt_library *out);
 /* The number of the function that holds an address, or -1. */
 int mt_function_at(const mt_library *library, const void *address);
 
-/* A function's code, without the padding after it. It is empty if there is no such function. */
+/* A function's code, without the padding after it. The range is empty if there is no such
+ * function. */
 mt_range mt_function_code(const mt_library *library, int number);
 
 static inline bool mt_holds(mt_range range, const void *address)

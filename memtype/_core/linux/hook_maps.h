@@ -1,4 +1,5 @@
-/* Reads /proc/self/maps inside the hook. mappings.h cannot serve there, because it calls libc. */
+/* Reads /proc/self/maps inside the hook. The hook cannot use mappings.h, because that code calls
+ * libc. */
 #ifndef MT_HOOK_MAPS_H
 #define MT_HOOK_MAPS_H
 
@@ -22,7 +23,7 @@ void mt_maps_close(mt_maps *maps);
 /* Reads the next mapping. False at the end, or on an error. */
 bool mt_maps_next(mt_maps *maps);
 
-/* Whether shared mappings cover all of a range. False if that cannot be read. */
+/* Whether shared mappings cover all of a range. False if /proc/self/maps cannot be read. */
 bool mt_maps_all_shared(mt_range range);
 
 #endif

@@ -1,6 +1,6 @@
 /* A tree of three levels with one bit for each "grain" of 4 KiB in its leaves. A node is allocated
- * when a page under it is first marked, and is never freed, so a hook can follow any pointer that
- * it finds. */
+ * when a page under it is first marked. Nodes are never freed, so a hook can follow any pointer
+ * that it finds. */
 #include "hook_marks.h"
 
 #include <pthread.h>
@@ -11,7 +11,7 @@
 #define LEAF_GRAINS (64ull * LEAF_WORDS) /* 16 MiB, which is called a block */
 #define FANOUT (1ull << 12)
 #define BRANCH_GRAINS (LEAF_GRAINS * FANOUT) /* 64 GiB */
-#define LARGEST_RANGE (1ull << 42)           /* its leaves take 512 MiB */
+#define LARGEST_RANGE (1ull << 42)           /* the leaves for this range take 512 MiB */
 
 typedef struct {
     _Atomic uint64_t words[LEAF_WORDS][MT_MARKS];
@@ -21,7 +21,7 @@ typedef struct {
     /* One bit for each block, so that a huge range is dealt with 64 blocks at a time. */
     struct {
         _Atomic uint64_t has_leaf;
-        _Atomic uint64_t answered; /* all of the block has MT_MARK_ANSWER, whatever its leaf says */
+        _Atomic uint64_t answered; /* the whole block has MT_MARK_ANSWER, whatever its leaf says */
     } groups[FANOUT / 64];
     _Atomic(void *) leaves[FANOUT];
 } branch;
@@ -35,7 +35,7 @@ IN_LINE uint64_t lower(uint64_t a, uint64_t b) { return a < b ? a : b; }
 IN_LINE uint64_t higher(uint64_t a, uint64_t b) { return a > b ? a : b; }
 IN_LINE uint64_t next_multiple(uint64_t number, uint64_t of) { return number - number % of + of; }
 
-/* The grains that a range touches, as far as the tree goes. */
+/* The grains that a range touches, ignoring addresses above those that the tree covers. */
 IN_LINE mt_range grains_of(mt_range range)
 {
     uint64_t end = lower(range.end, MT_USUAL_TOP);

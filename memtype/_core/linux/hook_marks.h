@@ -5,7 +5,8 @@
 
 #include "hook_code.h"
 
-/* The kinds of mark. The first four ask for an event at the page's next change of some kind. */
+/* The kinds of mark. Each of the first four requests an event when the page next changes in a
+ * certain way. */
 typedef enum {
     MT_MARK_ANSWER,      /* a cache has an entry for the page; cleared by any hooked change */
     MT_MARK_GUARD,       /* a guard depends on the page; cleared by a hooked free */
@@ -16,18 +17,20 @@ typedef enum {
     MT_MARKS,
 } mt_mark;
 
-/* False if there is no memory for the marks, or the range is over 4 TiB. It may call calloc.
+/* False if there is no memory for the marks, or the range is larger than 4 TiB. The function may
+ * call calloc.
  *
  * MT_MARK_ANSWER uses a single bit for each whole block of 16 MiB in the range. That bit stays set
  * until one change covers the whole block, which at worst causes needless events. */
 bool mt_marks_set(mt_mark mark, mt_range range);
 
-/* Sets a callback. mt_marks_set runs it just before it sets a guard's mark that is missing. The
- * callback never runs on two threads at once. */
+/* Sets a callback, which mt_marks_set runs just before setting a guard's mark on a page that lacks
+ * the mark. The callback never runs on two threads at once. */
 void mt_marks_before_setting(void (*function)(void));
 
-/* `sets` has the bit `1 << mark` for each kind of mark. The test returns those kinds that any page
- * of the range has. Pages above MT_USUAL_TOP count as having every mark. */
+/* `sets` has the bit `1 << mark` for each kind of mark. mt_marks_test returns the bits of `sets`
+ * whose mark is on at least one page of the range. Pages above MT_USUAL_TOP count as having every
+ * mark. */
 unsigned mt_marks_test(unsigned sets, mt_range range);
 void mt_marks_clear(unsigned sets, mt_range range);
 

@@ -1,5 +1,6 @@
 /* UCX, Open MPI and libfabric hook a function of libc by writing a jump over its start, between two
- * calls of mprotect. Their hooks make the system call through syscall(), so we still hear it.
+ * calls of mprotect. Their hooks make the system call through syscall(), so our hooks still see the
+ * call.
  *
  * We would miss calls in two cases: if the patcher's hook has its own system-call instruction, or
  * if it restores libc's original bytes over one of our sites. At the first mprotect we cannot know
@@ -85,9 +86,9 @@ MT_IN_HOOK void mt_report_loss(void)
 }
 
 #if MT_HOOKS_BUILT
-/* Holds a patcher back until our self-test ends, since the test calls the functions that are about
- * to be overwritten. The wait has a limit, because the test may be blocked on a lock that the
- * patcher holds. */
+/* Holds a patcher back until our self-test ends, because the test calls the functions that the
+ * patcher is about to overwrite. The wait has a limit, because the test may be blocked on a lock
+ * that the patcher holds. */
 static void await_self_test(void)
 {
     uint64_t deadline = mt_now() + LONGEST_SELF_TEST;
@@ -133,9 +134,9 @@ static void disturb(bool may_patch, void *argument)
 static void disturb(bool may_patch, void *argument) { (void)may_patch, (void)argument; }
 #endif
 
-/* The only place where the hook calls ordinary C. That is safe here, because a call on libc's code
- * comes from a patcher, through a function of libc. So it is not inside malloc, and the vector
- * registers hold nothing live. */
+/* The only place where the hook calls ordinary C. That is safe here, because a system call that
+ * changes libc's code comes from a patcher, through a function of libc. So the thread is not inside
+ * malloc, and the vector registers hold nothing live. */
 __attribute__((noinline, used)) static long call_on_code(long number, const long args[6])
 {
     int saved = errno;
@@ -146,8 +147,9 @@ __attribute__((noinline, used)) static long call_on_code(long number, const long
 }
 
 /* A patcher may make a page of libc non-executable while it writes there, and then no libc function
- * is safe to call. So from such an mprotect until the next self-test, this avoids call_on_code. It
- * cannot check the sites without that, so it reports that calls may have been missed. */
+ * is safe to call. So from such an mprotect until the next self-test, this function avoids
+ * call_on_code. The sites cannot be checked without call_on_code, so this function reports that
+ * calls may have been missed. */
 MT_IN_HOOK MT_APART static long call_on_code_if_it_runs(long number, const long args[6])
 {
     static _Atomic uint64_t stopped_at; /* a count of disturbances */
@@ -182,7 +184,8 @@ MT_IN_HOOK static inline bool overlaps_code(mt_range range)
            mt_overlap(range, mt_hooks.code[MT_LOADER_CODE]);
 }
 
-/* Tells the self-test if the call touches its probe. Returns whether it touches libc's code. */
+/* Tells the self-test if the call touches the test's probe address. Returns whether the call
+ * touches the code of libc or ld.so. */
 MT_IN_HOOK MT_APART static bool examine(const mt_effect *effect)
 {
     uint64_t probe = atomic_load(&mt_hooks.probe);
@@ -226,7 +229,7 @@ static void in_parent(void) { atomic_fetch_sub(&forks, 1); }
 static void in_child(void)
 {
     atomic_store(&forks, 0);
-    atomic_store(&patching, 0); /* a thread that came too late to patch */
+    atomic_store(&patching, 0); /* another thread may have raised it during the fork */
     atomic_store(&mt_hooks.testing, false);
     atomic_store(&mt_hooks.probe, 0);
 }

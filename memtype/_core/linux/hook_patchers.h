@@ -1,4 +1,5 @@
-/* The hooks' view of the process's code: other libraries' patches to libc, and new code. */
+/* How the hooks track changes to the process's code: other libraries' patches to libc, and newly
+ * mapped code. */
 #ifndef MT_HOOK_PATCHERS_H
 #define MT_HOOK_PATCHERS_H
 
@@ -7,9 +8,9 @@
 /* Makes a hooked system call, once its effect has been reported. It runs inside the hook. */
 long mt_make_call(long number, const long args[6], const mt_effect *effect);
 
-/* True until the hooks are installed, and from another library's patch until they are tested again.
- * No new watch may begin meanwhile. Existing watches stay valid: if the hooks may have missed a
- * call, mt_events_lose ends them. */
+/* True until the hooks are installed. True again from when another library patches libc until the
+ * hooks have been retested. No new watch may begin while it is true. Existing watches stay valid,
+ * because mt_events_lose ends them if the hooks may have missed a call. */
 bool mt_hooks_deaf(void);
 
 /* Reports that the hooks may have missed a call. It does nothing if no watch can depend on the
@@ -18,11 +19,12 @@ void mt_report_loss(void);
 
 /* A count that rises whenever the process may have new code: before the return of each hooked call
  * that maps code or makes pages executable, and after each self-test. It is never 0. ld.so maps a
- * library's code a moment before dl_iterate_phdr lists it. */
+ * library's code a moment before dl_iterate_phdr lists the library. */
 uint64_t mt_code_count(void);
 
-/* Runs `work` while no other copy of memtype patches, no library is unloaded, and other libraries'
- * hooked calls on libc's code wait. It must not call dlopen, dlsym or malloc.
+/* Runs `work` while no other copy of memtype patches, no library is unloaded, and any other library
+ * that calls mprotect or the like on libc's code has to wait. `work` must not call dlopen, dlsym or
+ * malloc.
  *
  * `work` may patch only if `may_patch` is true, which means that no fork is under way. A thread
  * that reaches a half-written site spins until the rest is written, so nothing may stop the writer

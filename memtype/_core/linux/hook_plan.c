@@ -19,10 +19,10 @@
 static const char SIGNATURE[] = "memtype's stubs";
 
 #define MAX_SITES (4096 / MT_STUB_SIZE - 1) /* for one library, whose stubs share a page */
-#define LOADER_SITES 3                      /* it has at least mmap, munmap and mprotect */
+#define LOADER_SITES 3                      /* ld.so has at least mmap, munmap and mprotect */
 #define SEARCH_STEP (1u << 20)
 #define LONGEST_COPY_MS 10    /* from another patcher's mprotect to the end of its writing */
-#define LONGEST_PAUSE_MS 2000 /* in the middle of UCX's writing */
+#define LONGEST_PAUSE_MS 2000 /* the longest wait for UCX's pause in mid-patch */
 
 #define REFUSE(...) (snprintf(reason, MT_REASON_SIZE, __VA_ARGS__), false)
 
@@ -38,8 +38,8 @@ static plan plans[MT_WATCHED_CODE];
 #define LIBC (&plans[MT_LIBC_CODE])
 #define LOADER (&plans[MT_LOADER_CODE])
 
-/* Each of these functions must contain a site, unless libc lacks it or another library has taken it
- * over. */
+/* Each of these functions must contain a site, unless libc lacks the function or another library
+ * has patched its start. */
 static const char *const names[] = {
     "syscall", "mmap",          "munmap",          "mremap",
     "madvise", "posix_madvise", "process_madvise", "remap_file_pages",
@@ -64,7 +64,7 @@ static mt_range find_function(void *libc, const char *name)
     return (mt_range){(uintptr_t)start, (uintptr_t)start + symbol->st_size};
 }
 
-/* `symbols` has an address in the code of each of `plans`. */
+/* `symbols` holds one address for each of `plans`, inside the code of that plan's library. */
 static int find_libraries(struct dl_phdr_info *info, size_t size, void *symbols)
 {
     (void)size;
@@ -135,7 +135,7 @@ static bool is_taken_over(mt_range function)
     return start && (mt_begins_with_jump(start) || mt_begins_with_loop(start));
 }
 
-/* The name of a function whose system call no site would hear, or NULL. */
+/* Returns the name of a function whose system call would bypass every site, or NULL. */
 static const char *function_without_site(void)
 {
     for (int index = 0; index < FUNCTIONS; index++)
@@ -253,8 +253,8 @@ static bool patch_if_unchanged(const mt_site *site)
     return true;
 }
 
-/* UCX 1.22 pauses for 50 ms in the middle of each patch. Meanwhile the function begins with a jump
- * to itself, which UCX's last write removes. */
+/* In the middle of each patch, UCX 1.22 pauses for 50 ms. During the pause, the function being
+ * patched begins with a jump to itself. UCX's last write removes that jump. */
 static bool ucx_is_pausing(void)
 {
     for (int number = 0; number < LIBC->library.functions; number++) {
@@ -267,9 +267,9 @@ static bool ucx_is_pausing(void)
 
 /* Another patcher makes a page writable with mprotect, copies its jump in, and makes the page
  * read-only again. Once mprotect is hooked, both of those calls wait for us, so we patch the
- * mprotect sites first. A patcher that made its first call just before may still be writing. We
- * wait for it to finish, so that we neither overwrite its bytes nor make its page read-only too
- * soon. */
+ * mprotect sites first. A patcher that made its first mprotect just before our patch may still be
+ * writing. We wait for that patcher to finish, so that we neither overwrite its bytes nor make its
+ * page read-only too soon. */
 static void shut_out_other_patchers(void)
 {
     bool patched = false;
@@ -292,8 +292,8 @@ static bool has_work(plan *self)
 }
 
 /* The protection to restore after patching. On aarch64 another patcher's jump replaces a function's
- * landing pad, so that patcher has turned branch target identification off. Turning it on again
- * would crash the function's next caller. */
+ * landing pad, so that patcher has turned branch target identification off. Turning the feature on
+ * again would crash the function's next caller. */
 static int protection_of(const plan *self)
 {
     for (int index = 0; self == LIBC && index < FUNCTIONS; index++)
@@ -302,8 +302,8 @@ static int protection_of(const plan *self)
     return self->library.protection;
 }
 
-/* The code is made writable as a whole, because doing so for single pages would split its mapping
- * permanently. */
+/* The library's code is made writable as a whole, because changing single pages would split the
+ * mapping permanently. */
 static bool patch(plan *self, char *reason)
 {
     if (!has_work(self))
@@ -347,7 +347,8 @@ static bool code_is_closed(mt_install_result *failure, char *reason)
 mt_install_result mt_plan_apply(char *reason)
 {
     mt_install_result failure = MT_INSTALL_REFUSED;
-    /* The search takes a millisecond, so the code is checked again at the last moment. */
+    /* The search takes a millisecond, so check again just before patching that the code is still
+     * read-only. */
     bool ready = code_is_closed(&failure, reason) && find_every_site(reason) &&
                  write_stubs(LIBC, reason) && write_stubs(LOADER, reason) &&
                  code_is_closed(&failure, reason);

@@ -1,8 +1,8 @@
 /* The sites of libc, ld.so and UCX: finding them, patching them, and checking that the patches are
  * still in place.
  *
- * A site is never restored, because another thread may be in its stub at any time. All but the
- * first function here run under mt_exclusively (hook_patchers.h). `reason` has MT_REASON_SIZE
+ * A site is never restored, because another thread may be in the site's stub at any time. All but
+ * the first function here run under mt_exclusively (hook_patchers.h). `reason` has MT_REASON_SIZE
  * bytes, and is filled in on a failure. */
 #ifndef MT_HOOK_PLAN_H
 #define MT_HOOK_PLAN_H
@@ -12,7 +12,8 @@
 #include "hook_code.h"
 #include "hook_install.h"
 
-/* Looks up libc's functions. It takes the loader's main lock, so it must come before the rest. */
+/* Looks up libc's functions. It takes the loader's main lock, so call it first, outside
+ * mt_exclusively. */
 bool mt_plan_prepare(mt_entries entries, char *reason);
 
 /* Whether any code of libc or ld.so is writable: 1, 0, or minus an errno value. */
@@ -28,8 +29,8 @@ bool mt_plan_apply_to_ucx(char *reason);
  * Such a library usually makes the call through syscall(), which has a site of its own. */
 bool mt_plan_stands(void);
 
-/* False if a function has a new detour (hook_detours.h) that may make its call with an instruction
- * of its own. The code must not be writable, or a jump could be half written. */
+/* False if a function has a new detour (hook_detours.h) that may contain its own system-call
+ * instruction. The code must not be writable, or a jump could be half written. */
 bool mt_plan_new_detours_are_heard(void);
 
 #endif

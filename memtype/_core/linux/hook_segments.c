@@ -6,8 +6,9 @@
 #include "hook_maps.h"
 #include "mappings.h"
 
-/* A hash table of words. The high bits of each are an address, and the low bits a length, both in
- * units of 4 KiB. A segment is left out if it is too large for this, or its bucket is full. */
+/* A hash table of words. The high bits of each word are an address, and the low bits are a length,
+ * both in units of 4 KiB. A segment is left out if it is too large for a word, or if its bucket is
+ * full. */
 #define GRAIN 4096u
 #define LENGTH_BITS 28
 #define BUCKET_BITS 10

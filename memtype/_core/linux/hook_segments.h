@@ -1,5 +1,5 @@
 /* The System V segments that are attached. shmdt is given only an address, so the length is noted
- * at shmat. All but the last function run inside the hook. */
+ * at shmat. Every function but mt_segments_note_existing runs inside the hook. */
 #ifndef MT_HOOK_SEGMENTS_H
 #define MT_HOOK_SEGMENTS_H
 
@@ -11,11 +11,11 @@ uint64_t mt_segment_note(long id, uint64_t address);
 /* Forgets the segment at an address. Returns the length that was noted, or 0. */
 uint64_t mt_segment_forget(uint64_t address);
 
-/* The length that shmdt would unmap, from /proc/self/maps, for a segment that was not noted. If
- * that cannot be read, the length is MT_USER_TOP. */
+/* For a segment that was not noted, reads /proc/self/maps to find the length that shmdt would
+ * unmap. Returns MT_USER_TOP if that file cannot be read. */
 uint64_t mt_segment_look_up(uint64_t address);
 
-/* Notes the segments that were attached before the hooks. */
+/* Notes the segments that were attached before the hooks were installed. */
 void mt_segments_note_existing(void);
 
 #endif

@@ -1,10 +1,10 @@
-/* The calls here go through the process's own symbols, and so through whoever else has hooked or
- * replaced them. The hook sets `probe_heard` when a call touches the address in `probe`, so the
- * test needs no mark or event.
+/* The calls here go through the process's own symbols, and so through any other library that has
+ * hooked or replaced those symbols. The hook sets `probe_heard` when a call touches the address in
+ * `probe`, so the test needs no mark or event.
  *
  * The other hooked functions are not called, only checked for a patched site (hook_plan.c). Calling
  * brk would race with malloc on other threads, and a seccomp filter may kill a process that calls
- * the rest. */
+ * the others. */
 #include "hook_self_test.h"
 
 #include <stdlib.h>
@@ -13,7 +13,7 @@
 
 #include "hook_state.h"
 
-/* So large that glibc's malloc does not raise its mmap threshold when it is freed. */
+/* The block is so large that freeing it does not make glibc's malloc raise its mmap threshold. */
 #define BLOCK_SIZE (64u << 20)
 #define PRIVATE (MAP_PRIVATE | MAP_ANONYMOUS)
 
@@ -40,7 +40,7 @@ static bool hears(route way, size_t page)
     if (first == MAP_FAILED)
         return false;
     char *second = first + page;
-    bool unmapped = false; /* once it is, another thread may map that address at once */
+    bool unmapped = false; /* once `second` is unmapped, another thread may map that address */
     start_probe(second);
     if (way == MPROTECT)
         mprotect(second, page, PROT_READ);
@@ -59,7 +59,7 @@ static bool hears(route way, size_t page)
     return heard;
 }
 
-/* An allocator may keep the pages of a freed block, and then there is nothing to hear. */
+/* An allocator may keep the pages of a freed block, and then the hooks have no call to see. */
 static bool hears_free(size_t page)
 {
     char *volatile block = malloc(BLOCK_SIZE); /* or the compiler drops the malloc and the free */

@@ -15,8 +15,8 @@
 
 typedef struct mt_site {
     uint8_t *at;
-    int number;     /* of the system call; MT_ANY_CALL in syscall(), whose caller chooses it */
-    int protection; /* the protection of the code that contains it */
+    int number;     /* the system call's; MT_ANY_CALL in syscall(), which can make any call */
+    int protection; /* the protection of the code that contains the site */
     uint8_t *stub;
     /* The rest is for x86-64: see hook_sites_x86_64.c. */
     uint8_t original[8];
@@ -31,10 +31,11 @@ extern const uint64_t mt_stub_reach;
 extern const uint8_t mt_site_byte, mt_site_byte_offset;
 
 /* Whether a site that is not yet patched begins at site->at. If so, `number` and `original` are
- * filled in. In syscall(), the caller sets `number` to MT_ANY_CALL beforehand. */
+ * filled in. For an address inside syscall(), the caller must set `number` to MT_ANY_CALL
+ * beforehand. */
 bool mt_site_matches(mt_site *site, const mt_library *library);
 
-/* Decides how the last of a library's sites will be patched. False if no way is safe. */
+/* Decides how to patch the last site in `sites`. Returns false if no way is safe. */
 bool mt_site_plan(mt_site *sites, unsigned count, const mt_library *library);
 
 /* Writes a site's stub. It copies from `original`, because another library may have changed the
@@ -55,11 +56,12 @@ const uint8_t *mt_any_call_target(const uint8_t *at);
  */
 bool mt_begins_with_jump(const uint8_t *function);
 
-/* Where that jump leads. NULL if there is none, or its target cannot be worked out. */
+/* Returns the target of the jump at a function's start. Returns NULL if there is no jump, or if the
+ * target cannot be worked out. */
 const uint8_t *mt_jump_target(const uint8_t *function);
 
-/* Whether a function begins with a jump to itself. UCX uses that to hold callers while it writes
- * the rest of its patch. */
+/* Whether a function begins with a jump to itself. UCX uses such a jump to stall the function's
+ * callers until the rest of UCX's patch is written. */
 bool mt_begins_with_loop(const uint8_t *function);
 
 #endif

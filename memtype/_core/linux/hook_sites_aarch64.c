@@ -1,9 +1,9 @@
 /* Sites on aarch64. Each is an `svc #0`, either in syscall() or shortly after `mov x8, #NUMBER`.
  *
- * It becomes a branch to the stub. The architecture allows exactly this swap under running threads:
- * each runs either the old instruction or the new one. The hook takes the number from x8, so the
- * `mov` only says which sites are worth patching. Since the `mov` comes first, no site is a
- * function's first instruction. */
+ * The `svc` becomes a branch to the stub. The architecture allows exactly this swap under running
+ * threads: each thread runs either the old instruction or the new one. The hook takes the number
+ * from x8, so the `mov` only says which sites are worth patching. Since the `mov` comes first, no
+ * site is a function's first instruction. */
 #include "hook_sites.h"
 
 #ifdef __aarch64__
@@ -43,7 +43,7 @@ bool mt_site_matches(mt_site *site, const mt_library *library)
 bool mt_site_plan(mt_site *sites, unsigned count, const mt_library *library)
 {
     (void)sites, (void)count, (void)library;
-    return true; /* every instruction is four aligned bytes, so there is only one way */
+    return true; /* every instruction is four aligned bytes, so all sites are patched alike */
 }
 
 static uint32_t branch(const void *from, const void *to)
@@ -54,8 +54,8 @@ static uint32_t branch(const void *from, const void *to)
 void mt_site_write_stub(const mt_site *site, mt_entries entries)
 {
     /* These calls may return on another stack, so the stub makes them directly, without entering
-     * the hook. Its comparisons destroy the flags, which is safe because syscall() sets them
-     * afterwards. */
+     * the hook. The stub's comparisons destroy the flags. That is safe, because syscall() sets the
+     * flags afterwards. */
     static const uint32_t stack_calls[] = {SYS_clone, CALL_CLONE3, SYS_rt_sigreturn};
     const void *after = site->at + 4, *entry = entries.hooked_call;
     uint32_t *next = (uint32_t *)site->stub;
@@ -103,7 +103,8 @@ const uint8_t *mt_any_call_target(const uint8_t *at)
 
 bool mt_begins_with_jump(const uint8_t *function)
 {
-    /* A branch, perhaps after a landing pad, or an address built in a register and then `br`. */
+    /* The jump is either a branch, perhaps after a landing pad, or a few instructions that build an
+     * address in a register followed by `br`. */
     const uint32_t *at = (const uint32_t *)function;
     for (int index = 0; index < 6; index++)
         if ((index < 2 && at[index] >> 26 == 5) || (at[index] & 0xfffffc1f) == 0xd61f0000)
@@ -127,7 +128,7 @@ const uint8_t *mt_jump_target(const uint8_t *function)
             *written = constant << shift;
         else if (word >> 23 == 0x1e5) /* movk */
             *written = (*written & ~(0xffffull << shift)) | constant << shift;
-        else if (word >> 24 == 0x58) /* ldr, from a distance */
+        else if (word >> 24 == 0x58) /* ldr, PC-relative */
             memcpy(written, &at[index + ((int32_t)(word << 8) >> 13)], sizeof *written);
         else
             *written = 0;

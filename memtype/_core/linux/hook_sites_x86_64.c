@@ -37,8 +37,8 @@
 const uint64_t mt_stub_reach = INT32_MAX;
 const uint8_t mt_site_byte = 0x05, mt_site_byte_offset = 6;
 
-/* A processor fetches code in aligned blocks of 16 bytes or more. It sees a store that stays inside
- * one block either whole or not at all. */
+/* A processor fetches code in aligned blocks of 16 bytes or more. So if a store stays inside one
+ * block, the processor sees all of the store or none of it. */
 static bool in_one_block(const uint8_t *at, size_t size) { return (uintptr_t)at % 16 + size <= 16; }
 
 static const uint8_t *function_start(const mt_library *library, const uint8_t *at)
@@ -53,7 +53,7 @@ bool mt_site_matches(mt_site *site, const mt_library *library)
     uint8_t *bytes = memcpy(site->original, site->at, SITE_SIZE);
     if (memcmp(bytes + JUMP_SIZE, SYSCALL, 2))
         return false;
-    if (site->number == MT_ANY_CALL) /* it can be patched only with a single store */
+    if (site->number == MT_ANY_CALL) /* this site can be patched only with a single store */
         return !memcmp(bytes, "\x4c\x8b\x4c\x24\x08", JUMP_SIZE) &&
                in_one_block(site->at, JUMP_SIZE);
     if (bytes[0] == BREAKPOINT && function_start(library, site->at) == site->at)
@@ -63,8 +63,8 @@ bool mt_site_matches(mt_site *site, const mt_library *library)
 }
 
 /* Whether a match could instead be the end of another instruction, which a patch would destroy.
- * Only decoding the whole function could tell for sure. These are the instructions that end in the
- * same five bytes and that a compiler might put before a `syscall`. */
+ * Only decoding the whole function could tell for sure. The cases below are the instructions that
+ * end in the same five bytes and that a compiler might put before a `syscall`. */
 static bool is_doubtful(const uint8_t *at, mt_range code)
 {
     if ((uintptr_t)at < code.start + 3)
@@ -74,7 +74,8 @@ static bool is_doubtful(const uint8_t *at, mt_range code)
            (at[-3] == 0xc7 && at[-2] == 0x44);            /* movl $NUMBER, -0x48(%rsp) */
 }
 
-/* The padding after a function, if a relay fits there and nothing ever runs it. Otherwise NULL. */
+/* Returns the padding after a function, if a relay fits in the padding and no code ever runs into
+ * it. Otherwise returns NULL. */
 static uint8_t *padding_after(const mt_library *library, int number)
 {
     static const uint8_t in_nops[] = {0x00, 0x0f, 0x1f, 0x2e, 0x40, 0x44,
@@ -149,7 +150,7 @@ bool mt_site_plan(mt_site *sites, unsigned count, const mt_library *library)
         return false;
     /* This site is close to its function's start, where another patcher may overwrite part of our
      * jump and later restore the original bytes. That would leave half a jump, so a relay is safer.
-     * It is not essential, so only one place for it is tried. */
+     * The relay is not essential, so only the padding after this function is tried. */
     if (start && site->at - start < PATCHERS_REACH)
         take_padding(site, sites, library, function);
     return true;
@@ -208,7 +209,7 @@ void mt_site_patch(const mt_site *site)
          * is either unused or already has these bytes. For a site's own `mov`, first turn the
          * `syscall` into a jump back to the `mov`. Threads then loop harmlessly until the last
          * store turns the `mov` into our jump. The backward jump is never removed, because a thread
-         * may be paused just before it with a half-written value in eax. */
+         * may be paused just before that jump with a half-written value in eax. */
         if (!site->relay)
             replace_syscall(site, site->at);
         for (size_t index = JUMP_SIZE; index-- > 0;)
@@ -238,7 +239,8 @@ const uint8_t *mt_any_call_target(const uint8_t *at)
     return at[0] == JUMP && !memcmp(at + JUMP_SIZE, SYSCALL, 2) ? mt_jump_target(at) : NULL;
 }
 
-/* Where the 32-bit distance at `at` leads. It counts from its own end. */
+/* Returns the target of the 32-bit displacement at `at`. A displacement is relative to its own
+ * end. */
 static const uint8_t *follow_distance(const uint8_t *at)
 {
     int32_t distance;
@@ -264,7 +266,7 @@ const uint8_t *mt_jump_target(const uint8_t *function)
 bool mt_begins_with_jump(const uint8_t *function)
 {
     const uint8_t *at = function + (memcmp(function, "\xf3\x0f\x1e\xfa", 4) ? 0 : 4); /* endbr64 */
-    return at[0] == JUMP ||              /* jmp, to a distance */
+    return at[0] == JUMP ||              /* jmp, relative */
            !memcmp(at, "\xff\x25", 2) || /* jmp, to an address in memory */
            (!memcmp(at, "\x48\xb8", 2) && !memcmp(at + 10, "\xff\xe0", 2)) ||   /* through rax */
            (!memcmp(at, "\x49\xbb", 2) && !memcmp(at + 10, "\x41\xff\xe3", 3)); /* through r11 */

@@ -12,8 +12,9 @@ typedef struct {
     mt_range code[MT_WATCHED_CODE];
     _Atomic unsigned sites; /* patched so far */
 
-    /* A "disturbance" is a hooked call on that code, which is how another library's patch begins
-     * and ends. After one, the hooks take no new watch until they have been tested again. */
+    /* A "disturbance" is a hooked call on the pages of `code`. Another library's patch begins and
+     * ends with such a call. After a disturbance, the hooks take no new watch until they have been
+     * tested again. */
     _Atomic uint64_t disturbances; /* starts at 1 */
     _Atomic uint64_t tested;       /* `disturbances`, as it was before the last test that passed */
     _Atomic bool relied_on;        /* true from a test that passes until a loss has been reported */
@@ -21,7 +22,8 @@ typedef struct {
     _Atomic uint64_t code_count; /* mt_code_count */
 
     _Atomic bool testing;
-    /* The self-test's address, or 0. A hooked call on it sets `probe_heard`. */
+    /* The address that the self-test is probing, or 0. A hooked call on that address sets
+     * `probe_heard`. */
     _Atomic uint64_t probe;
     _Atomic bool probe_heard;
 } mt_hook_state;

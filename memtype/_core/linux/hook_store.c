@@ -8,8 +8,8 @@
 /* Has the kernel make the store, so that a read-only page gives -EFAULT and not SIGSEGV.
  *
  * read() and its relatives may copy byte by byte, and another thread could then run half an
- * instruction. get_robust_list writes one word with one store. The word that it writes is the one
- * last passed to set_robust_list, which accepts any value. */
+ * instruction. get_robust_list writes one word with one store. That word is the value last passed
+ * to set_robust_list, which accepts any value. */
 static long store_through_kernel(uint8_t *at, uint64_t word)
 {
     long own_list, size;
@@ -23,10 +23,11 @@ static long store_through_kernel(uint8_t *at, uint64_t word)
 
 void mt_store_code(uint8_t *at, const void *bytes, size_t size, int protection)
 {
-    /* The word must stay inside the same 16 bytes, so it may have to begin before `at`. */
+    /* The word must stay inside the same aligned block of 16 bytes, so it may have to begin before
+     * `at`. */
     size_t offset = (uintptr_t)at % 16 > 8 ? (uintptr_t)at % 16 - 8 : 0;
     if ((uintptr_t)at % 8 + size <= 8)
-        offset = (uintptr_t)at % 8; /* aarch64 needs it aligned */
+        offset = (uintptr_t)at % 8; /* aarch64 needs the word to be aligned */
     uint8_t *place = at - offset;
     uint64_t word;
     memcpy(&word, place, sizeof word);
@@ -38,7 +39,7 @@ void mt_store_code(uint8_t *at, const void *bytes, size_t size, int protection)
     while ((failure = store_through_kernel(place, word)) == -EFAULT)
         if (mt_protect((mt_range){page, page + page_size}, protection | PROT_WRITE))
             return;
-    if (failure) { /* an emulator may lack those calls */
+    if (failure) { /* an emulator may lack the robust-list calls */
         typedef uint64_t unaligned __attribute__((aligned(1), may_alias));
         *(volatile unaligned *)place = word;
     }

@@ -4,11 +4,12 @@
 
 #include "hook_code.h"
 
-/* Writes up to eight bytes with a single store. They must not cross a multiple of 16. The caller
- * has made the code writable, and blocked signals. `protection` is the code's usual one. */
+/* Writes up to eight bytes with a single store. The bytes must not cross a 16-byte boundary. The
+ * caller must have made the code writable, and blocked signals. `protection` is the code's usual
+ * protection. */
 void mt_store_code(uint8_t *at, const void *bytes, size_t size, int protection);
 
-/* Like mprotect, but it passes no hook. It returns 0 or minus an errno value. */
+/* Like mprotect, but it bypasses the hooks. It returns 0 or minus an errno value. */
 static inline long mt_protect(mt_range range, int protection)
 {
     return mt_raw_call(SYS_mprotect, range.start, range.end - range.start, protection, 0, 0, 0);
@@ -18,8 +19,8 @@ static inline long mt_protect(mt_range range, int protection)
 #define MT_SYNC_CORES (1 << 5)
 #define MT_REGISTER_SYNC_CORES (1 << 6)
 
-/* When it returns, no thread runs instructions that it fetched before the call. It cannot fail once
- * the process has used MT_REGISTER_SYNC_CORES. */
+/* After this returns, no thread runs instructions that were fetched before the call. The call
+ * cannot fail once the process has used MT_REGISTER_SYNC_CORES. */
 static inline void mt_sync_cores(void)
 {
     mt_raw_call(SYS_membarrier, MT_SYNC_CORES, 0, 0, 0, 0, 0);

@@ -16,10 +16,11 @@
 #define BATCH 128 /* threads that are waited for together */
 #define SMALLEST_ENTRY 24
 
-/* A thread's time on a processor, or UINT64_MAX if it has ended. */
+/* A thread's CPU time, or UINT64_MAX if the thread has ended. */
 static uint64_t cpu_time(int thread)
 {
-    /* The number of its clock, as pthread_getcpuclockid makes it from the kernel's thread id. */
+    /* The id of the thread's CPU clock, computed from the kernel's thread id as
+     * pthread_getcpuclockid does. */
     clockid_t clock = (clockid_t)(~(unsigned)thread << 3 | 6);
     struct timespec time;
     if (clock_gettime(clock, &time))
@@ -27,8 +28,8 @@ static uint64_t cpu_time(int thread)
     return (uint64_t)time.tv_sec * 1000 * MT_MILLISECOND + (uint64_t)time.tv_nsec;
 }
 
-/* State D does not count as asleep. A thread is in it while it waits for a page, or for the lock on
- * the process's mappings. */
+/* State D does not count as asleep. A thread is in state D while it waits for a page, or for the
+ * lock on the process's mappings. */
 static bool is_asleep_or_gone(int threads, int thread)
 {
     char path[32], text[64] = "";

@@ -32,14 +32,15 @@
 #include "hook_state.h"
 
 /* Before Linux 5.12 a fork shares pinned pages with the child. The parent's next write then gives
- * it a copy, while the device keeps the old page. */
+ * the parent a copy, while the device keeps the old page. */
 static bool fork_moves_pages;
-static _Atomic unsigned forks; /* under way */
+static _Atomic unsigned forks; /* the number of forks under way */
 static _Atomic bool has_observers;
 
-/* For mt_hooks_newest_mapping. `calls` is what mt_hooks_calls gives if that mmap is the only call
- * to have ended since it began. The fields are written while the mmap is in flight, so a reader
- * that finds that count has seen no other writer's values. */
+/* The latest mmap of plain memory, for mt_hooks_newest_mapping. `calls` is the value that
+ * mt_hooks_calls will return if no other call ends after that mmap began. The fields are written
+ * while the mmap is in flight. So if mt_hooks_calls still returns `calls`, the reader has seen no
+ * other writer's values. */
 static struct {
     _Atomic uint64_t calls, start, end;
     _Atomic bool writable;
@@ -56,16 +57,16 @@ MT_IN_HOOK static void report(unsigned kind, int advice, mt_range range)
                range.end - range.start);
     /* The pages may stay, and an observer (hooks.h) must still be told if they are freed later. So
      * keep MT_MARK_GUARD, and clear MT_MARK_ACCESS instead. If the ring overwrites this event, the
-     * missing mark shows a cache which pages it was about. */
+     * missing mark shows a cache which pages the event was about. */
     if (kind == MT_MAYBE_FREED && sets & for_guards && atomic_load(&has_observers))
         sets = (sets & ~for_guards) | 1u << MT_MARK_ACCESS;
-    /* Clear only the sets that the test found. A guard's mark that was set after the test must
-     * stay, because no event was published for it. */
+    /* Clear only the kinds of mark that the test found. A guard's mark that was set after the test
+     * must stay, because no event was published for that mark. */
     mt_marks_clear(sets, range);
 }
 
-/* Marks on newly mapped pages mean that the old pages there were unmapped without passing a hook.
- * This publishes the missing event, before the program learns the new mapping's address. */
+/* Marks on newly mapped pages mean that the old pages there were unmapped without going through a
+ * hook. This publishes the missing event, before the program learns the new mapping's address. */
 MT_IN_HOOK static void report_missed_unmap(mt_range mapped)
 {
     if (!mapped.end || !mt_marks_test(1u << MT_MARK_ANSWER | 1u << MT_MARK_GUARD, mapped))
@@ -76,8 +77,9 @@ MT_IN_HOOK static void report_missed_unmap(mt_range mapped)
     mt_flight_end(&flight);
 }
 
-/* An mremap that may move guarded pages is first tried without MREMAP_MAYMOVE, as the kernel itself
- * would. If that works, as it often does for realloc, the pages and their guards stay. */
+/* An mremap that may move guarded pages is first tried without MREMAP_MAYMOVE, because the kernel
+ * too would first try to grow the mapping in place. If that works, as it often does for realloc,
+ * the pages and their guards stay. */
 MT_IN_HOOK static bool grew_in_place(const long args[6], const mt_effect *effect)
 {
     if (args[3] != MREMAP_MAYMOVE || args[2] <= args[1] ||
@@ -95,7 +97,8 @@ MT_IN_HOOK static bool maps_plain_memory(long number, const long args[6])
 
 MT_IN_HOOK __attribute__((used)) long mt_hook(long number, const long args[6])
 {
-    /* On aarch64 all of syscall() comes here. A call that sleeps must not count as in flight. */
+    /* On aarch64, every call through syscall() comes here. A call that changes no pages may sleep,
+     * so it must not count as in flight. */
     if (!mt_is_hooked_call(number))
         return mt_raw_call(number, args[0], args[1], args[2], args[3], args[4], args[5]);
     if (number == SYS_mmap)
@@ -126,7 +129,7 @@ MT_IN_HOOK __attribute__((used)) long mt_hook(long number, const long args[6])
 mt_hooks_state mt_hooks_watch(mt_mark mark, uint64_t first, uint64_t last, bool wait)
 {
     /* These two tests can come before the marking. If a later patch or fork puts the watch at risk,
-     * that publishes an event which the caller will see. */
+     * the patch or fork publishes an event which the caller will see. */
     if (mt_hooks_deaf())
         return MT_HOOKS_DEAF;
     if (fork_moves_pages && atomic_load(&forks))
@@ -146,8 +149,8 @@ bool mt_hooks_have_observers(void) { return atomic_load(&has_observers); }
 
 uint64_t mt_hooks_calls(void)
 {
-    /* Read the count first. If it includes a call that changed libc's code, that call has already
-     * made mt_hooks_deaf true. */
+    /* Read the count first. If the count includes a call that changed libc's code, that call has
+     * already made mt_hooks_deaf true. */
     uint64_t count = mt_flights_count();
     return mt_hooks_deaf() ? 0 : count;
 }

@@ -9,8 +9,9 @@
 #if defined(__x86_64__)
 
 /* The two bytes of `syscall` also occur inside other instructions, about once in 100 KiB, and
- * decoding whole libraries would take seconds. But a real one follows a short run of simple
- * instructions that load its arguments and put its number in rax. So only such runs are decoded. */
+ * decoding whole libraries would take seconds. But a real `syscall` follows a short run of simple
+ * instructions that load the arguments and put the call's number in rax. So only such runs are
+ * decoded. */
 
 #define LONGEST_RUN 64
 #define LARGEST_NUMBER 1023
@@ -39,19 +40,19 @@ static size_t operand_length(const uint8_t *at)
     return 1 + has_index + (mode == 1 ? 1 : mode == 2 || absolute ? 4 : 0);
 }
 
-/* Whether a ModRM byte stands for a short offset from rbp or rsp. */
+/* Whether a ModRM byte encodes a short offset from rbp or rsp. */
 static bool on_stack(const uint8_t *at)
 {
     return at[0] >> 6 == 1 && ((at[0] & 7) == 5 || ((at[0] & 7) == 4 && at[1] == 0x24));
 }
 
-/* Whether a ModRM byte stands for memory at a register plus a short offset, or plus none. */
+/* Whether a ModRM byte encodes a memory operand: a register plus a short offset or no offset. */
 static bool is_field(const uint8_t *at)
 {
     return (at[0] & 7) != 4 && (at[0] >> 6 == 1 || (at[0] >> 6 == 0 && (at[0] & 7) != 5));
 }
 
-/* It reads up to 12 bytes. */
+/* Decodes one instruction. It may read up to 12 bytes. */
 static instruction decode(const uint8_t *at)
 {
     unsigned rex = at[0] >> 4 == 4 ? at[0] : 0;
@@ -92,7 +93,7 @@ static instruction decode(const uint8_t *at)
     case 0x83: /* arithmetic and shifts, with a constant of one byte */
     case 0xc1:
         return (instruction){length + 1, other, COMPUTED, 0};
-    case 0x81: /* with one of four */
+    case 0x81: /* arithmetic with a constant of four bytes */
         return (instruction){length + 4, other, COMPUTED, 0};
     case 0x39: /* cmp and test */
     case 0x85:
@@ -121,8 +122,8 @@ static bool leads_to(const uint8_t *at, const uint8_t *call)
 
 /* A `syscall` whose number is copied from another register could be any call. The exception is a
  * futex loop, which loads SYS_futex into that register a little earlier. Any other constant is
- * ignored, because its load may belong to the previous function. So is a constant in rdi, since a
- * generic wrapper takes the number in rdi from its caller. */
+ * ignored, because the instruction that loads it may belong to the previous function. A constant in
+ * rdi is ignored too, because a generic wrapper takes the number in rdi from its caller. */
 static bool is_futex_loop(const uint8_t *start, const uint8_t *copy, unsigned source)
 {
     for (const uint8_t *at = copy; at-- > start;) {
@@ -150,13 +151,13 @@ static bool is_memory_call(const uint8_t *start, const uint8_t *call)
         if (!first.length || first.target != RAX || at + first.length > call)
             continue;
         bool leads = leads_to(at + first.length, call);
-        /* With a REX prefix before it, the instruction may write another register than rax. */
+        /* If a REX prefix comes before the instruction, it may write a register other than rax. */
         bool prefixed = at > start && at[-1] >> 4 == 4 && decode(at - 1).length;
         if (first.value == CONSTANT && mt_is_hooked_call(first.operand) &&
             (leads || !(doubtful || prefixed)))
             return true;
-        /* A load from a field that is only two bytes long is ignored: it could really be the low
-         * half of an offset. */
+        /* Ignore a load from a field if the instruction is only two bytes long. Those bytes could
+         * really be the low half of an offset. */
         if (leads &&
             (first.value == FROM_STACK ||
              (first.value == FROM_FIELD && !doubtful && call - at > 2) ||

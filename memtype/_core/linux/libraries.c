@@ -1,6 +1,6 @@
 /* Libraries are found through the kernel's list of mappings, not the loader's. The kernel lists a
- * library before its code can run, and includes those of dlmopen. Reading that list also takes no
- * lock that Python code may hold. */
+ * library before its code can run, and its list includes libraries loaded by dlmopen. Reading the
+ * kernel's list also takes no lock that Python code may hold. */
 #include "libraries.h"
 
 #include <dlfcn.h>
@@ -23,15 +23,17 @@
 #define PART_SIZE (256u << 10)
 #define HEAD_SIZE 4096
 
-/* The libraries that are not read, by the starts of their file names. */
+/* The libraries that are never searched, given as prefixes of their file names. */
 static const char *const exempt[] = {
-    /* These are taken to go through libc. Reading them would take milliseconds to seconds. */
+    /* These libraries are assumed to go through libc. Searching them would take from milliseconds
+     * to seconds. */
     "libtorch_", "libc10", "libjax_common.", "_multiarray_umath.", "libscipy_openblas",
     "libopenblas", "libmkl_", "libcuda.", "libcublas", "libcudnn", "libcufft", "libcurand",
     "libcusolver", "libcusparse", "libnccl.", "libnvJitLink", "libnvrtc", "libpython3",
     /* liburing, which NIXL loads, maps only its own rings. */
     "liburing",
-    /* libucm makes only the brk call itself, and the hooks patch that. */
+    /* The only memory system call that libucm makes directly is brk, and the hooks patch that
+     * site. */
     "libucm.", "libucm-"};
 
 static _Atomic(mt_unheard *) unheard;
@@ -52,7 +54,7 @@ static const char *file_name(const char *path)
 static bool is_exempt(const mt_mapping *mapping)
 {
     mt_range range = {mapping->first, mapping->last + 1};
-    bool is_ours = strstr(mapping->name, "/memtype/_core."); /* its calls are the hooks' own */
+    bool is_ours = strstr(mapping->name, "/memtype/_core."); /* the hooks make its direct calls */
     if (is_ours || mt_overlap(range, mt_hooks.code[MT_LIBC_CODE]) ||
         mt_overlap(range, mt_hooks.code[MT_LOADER_CODE]))
         return true;
@@ -125,7 +127,8 @@ static uint64_t end_of_code(const mt_mapping *mapping)
                : whole;
 }
 
-/* Whether the code makes its own memory system calls. Code that cannot be read is assumed to. */
+/* Whether the code makes its own memory system calls. Code that cannot be read is assumed to make
+ * them. */
 static bool makes_own_calls(const mt_mapping *mapping)
 {
     uint64_t end = end_of_code(mapping);
@@ -173,8 +176,8 @@ static bool look_at(const mt_mapping *mapping, void *finished)
     if (!mapping->executable || mapping->anonymous || mapping->shared || is_exempt(mapping) ||
         (code.end <= MT_USUAL_TOP && !mt_marks_find_gap(MT_MARK_SEARCHED, code, &gap)))
         return true;
-    /* Mark the code before reading it. If new code replaces it meanwhile, the hook clears the mark,
-     * and the next search reads that. */
+    /* Mark the code before reading it. If new code replaces the old meanwhile, the hook clears the
+     * mark, and the next search reads the new code. */
     mt_marks_set(MT_MARK_SEARCHED, code);
     if (makes_own_calls(mapping)) {
         for (size_t i = 0; i < COUNT(allocator_functions); i++)

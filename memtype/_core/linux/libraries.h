@@ -1,8 +1,9 @@
 /* Finds the "unheard" libraries: those that make memory system calls with instructions of their
  * own, as Go's runtime and some Rust crates do. The libc hooks hear none of those calls.
  *
- * Everything here is safe on any thread and needs no GIL. It may call malloc. Call it only while
- * the hooks are installed, since they tell when code has been mapped. */
+ * Everything here is safe on any thread and needs no GIL. These functions may call malloc. Call
+ * them only while the hooks are installed, because only the hooks report that code has been
+ * mapped. */
 #ifndef MT_LIBRARIES_H
 #define MT_LIBRARIES_H
 
@@ -15,8 +16,8 @@ typedef struct mt_unheard {
     const char *refusal; /* the reason for giving no guard on memory that could be the library's */
 } mt_unheard;
 
-/* The head of the list of unheard libraries, or NULL. The list only grows. This searches the code
- * that has been mapped since the last call, and costs two loads if there is none. */
+/* The head of the list of unheard libraries, or NULL. The list only grows. Each call searches the
+ * code that was mapped after the previous call, and costs two loads if there is no new code. */
 const mt_unheard *mt_unheard_libraries(void);
 
 /* Whether malloc is in an unheard library, as of the last mt_unheard_libraries. */

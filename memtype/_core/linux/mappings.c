@@ -17,7 +17,8 @@ typedef struct {
     const char *at, *end;
 } cursor;
 
-/* Reads a number and the character after it. A space may also be the end of the line. */
+/* Reads a number and the character after it. If the separator is a space, the end of the line is
+ * accepted in its place. */
 static bool read_number(cursor *text, unsigned base, char separator, uint64_t *out)
 {
     const char *start = text->at;
@@ -155,7 +156,7 @@ static bool answers_queries(int fd)
 }
 
 /* Replaces a descriptor that does not answer queries. The old number is not closed: the program may
- * have closed it and reused it. */
+ * have closed our descriptor and reused the number. */
 static bool reopen(int failed)
 {
     int fd = open(MAPS, O_RDONLY | O_CLOEXEC);
@@ -182,7 +183,8 @@ static int ask(map_query *query)
             return 0;
         if (fd >= 0 && errno == ENOENT)
             return ENOENT;
-        /* The descriptor works, so the query failed on this mapping. Its path may be too long. */
+        /* The descriptor works, so the query failed on this mapping. The mapping's path may be too
+         * long. */
         if ((fd >= 0 && answers_queries(fd)) || !reopen(fd))
             break;
     }

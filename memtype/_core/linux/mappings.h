@@ -22,9 +22,10 @@ typedef struct {
 /* Returns 0, ENOENT if nothing is mapped at the address, or another errno value. */
 int mt_mapping_at(uint64_t address, mt_mapping *out);
 
-/* Calls `visit` on each mapping that overlaps [first, last], in order, until it returns false.
- * Both return 0 or an errno value. `scan` always reads the text, which names every mapping, and
- * through a descriptor of its own, so it also serves a thread with a private descriptor table. */
+/* Both functions call `visit` on each mapping that overlaps [first, last], in order, until `visit`
+ * returns false. They return 0 or an errno value. mt_mappings_scan always reads the text of
+ * /proc/self/maps, which has the name of every mapping. It opens the file anew, so it also works on
+ * a thread with a private descriptor table. */
 typedef bool (*mt_mapping_visitor)(const mt_mapping *mapping, void *context);
 int mt_mappings_walk(uint64_t first, uint64_t last, mt_mapping_visitor visit, void *context);
 int mt_mappings_scan(uint64_t first, uint64_t last, mt_mapping_visitor visit, void *context);
@@ -32,7 +33,8 @@ int mt_mappings_scan(uint64_t first, uint64_t last, mt_mapping_visitor visit, vo
 /* Whether PROCMAP_QUERY works here. */
 bool mt_mappings_can_query(void);
 
-/* Whether it maps a GPU's device node or a dma-buf. Such memory is never taken for the host's. */
+/* Whether the mapping is of a GPU's device node or a dma-buf. Such memory is never treated as host
+ * memory. */
 bool mt_mapping_is_gpu(const mt_mapping *mapping);
 
 #endif

@@ -28,7 +28,8 @@ static uint64_t lower(uint64_t a, uint64_t b) { return a < b ? a : b; }
 
 /* ---- Free memory ---- */
 
-/* The number after `key` on the first line that has both. `absent` if there is no such line. */
+/* Returns the number after `key`, from the first line that begins with `key` and a number. Returns
+ * `absent` if there is no such line. */
 static uint64_t read_number(const char *folder, const char *name, const char *key, uint64_t absent)
 {
     char path[PATH_MAX + 32], line[128];
@@ -117,7 +118,7 @@ static uint64_t missing_bytes(uint64_t first, uint64_t last)
     return missing;
 }
 
-/* Leaves only the CPUs of one NUMA node in the set, unless it has none of them. */
+/* Removes from the set every CPU outside one NUMA node, unless that would leave the set empty. */
 static void keep_to_node(cpu_set_t *cpus, int node)
 {
     if (node == MT_CALLERS_NODE && syscall(SYS_getcpu, NULL, &node, NULL))
@@ -189,7 +190,7 @@ static int start_threads(pthread_t *threads, uint64_t most, int node, job *work)
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     /* Mapping a new thread's stack needs the lock that faulting threads hold. If the first thread
-     * started at once, it would do most of the work before the others existed. */
+     * began faulting at once, it would do most of the work before the others existed. */
     pthread_rwlock_wrlock(&work->gate);
     unsigned count = 0;
     while (count < most && !pthread_create(&threads[count], &attributes, fault_steps, work))

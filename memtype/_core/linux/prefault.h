@@ -6,7 +6,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* Ranges below this are not worth threads, nor a look at the free memory. */
+/* For a smaller range, it is not worth starting threads or checking the free memory. */
 #define MT_LARGE_RANGE (32u << 20)
 
 /* The bytes that the process can still take before the kernel kills something: what is free or can
@@ -24,8 +24,8 @@ typedef enum {
     MT_COLLAPSING, /* for a memfd, which by default gets huge pages only by MADV_COLLAPSE */
 } mt_fault_mode;
 
-/* Faults in [first, last] on several threads. They keep to the caller's CPUs and memory policy, and
- * to one NUMA node's CPUs if they can. Returns as mt_populate does. */
+/* Faults in [first, last] on several threads. The threads use the caller's CPUs and memory policy,
+ * and only the CPUs of NUMA node `node` if possible. Returns the same values as mt_populate. */
 int mt_fault_in(uint64_t first, uint64_t last, mt_fault_mode mode, int node);
 
 /* mt_fault_in for memory that the program allocated. It returns at once if the range is small or

@@ -24,7 +24,8 @@ typedef struct {
     unsigned descriptor;
 } unregistering;
 
-/* Unregisters a mapping only as a whole, because mremap cannot grow one that is watched in part. */
+/* Unregisters a mapping only as a whole, because mremap cannot grow a mapping that is only partly
+ * watched. */
 static bool unregister_if_unused(const mt_mapping *mapping, void *context)
 {
     unregistering *with = context;
@@ -74,9 +75,10 @@ static long max_map_count(void)
     return limit;
 }
 
-/* A watched mapping no longer merges with its neighbours, and a process may have only so many, so
- * watching stops at half of vm.max_map_count. Counting the mappings is slow, so it is repeated only
- * after enough new watches to have reached that limit. The lock is held. */
+/* A watched mapping no longer merges with its neighbours, and a process may have only so many
+ * mappings, so watching stops at half of vm.max_map_count. Counting the mappings is slow, so they
+ * are counted again only when enough watches have been added that the limit could have been
+ * reached. The lock is held. */
 static bool has_room_for_mappings(void)
 {
     static long watches_left = 1000;
@@ -92,8 +94,9 @@ static bool has_room_for_mappings(void)
 }
 
 /* If the end of the brk heap is watched, whatever brk adds becomes a separate mapping that never
- * merges with it. So the last page is left out: the heap grows from that page, and merges again at
- * the next watch. Watching only a part is safe here, because nobody calls mremap on the heap. */
+ * merges with the heap. So the last page is left out: the heap grows from that page, and the new
+ * part merges with the rest at the next watch. Watching only a part is safe here, because nobody
+ * calls mremap on the heap. */
 static uint64_t last_to_register(const mt_mapping *mapping, uint64_t address)
 {
     uint64_t page_size = (uint64_t)getpagesize();
@@ -103,9 +106,9 @@ static uint64_t last_to_register(const mt_mapping *mapping, uint64_t address)
                                                              : mapping->last;
 }
 
-/* An inaccessible mapping just above may be reserved for this one to grow into, so it is watched
- * too. Otherwise pages committed there would never merge with this mapping, and an mremap across
- * both would fail. */
+/* An inaccessible mapping just above may be reserved for this mapping to grow into, so the
+ * reservation is watched too. Otherwise pages committed there would never merge with this mapping,
+ * and an mremap across both would fail. */
 static uint64_t last_of_reservation(const mt_mapping *mapping)
 {
     mt_mapping next;

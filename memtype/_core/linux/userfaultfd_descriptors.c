@@ -45,7 +45,8 @@ int mt_descriptors_register(mt_descriptors *set, unsigned *descriptor, uint64_t 
 }
 
 /* Older kernels let one userfaultfd unregister a range that belongs to another, such as the
- * program's own. So this registers the range first, which fails if it is not ours. */
+ * program's own. So this registers the range first, which fails if another userfaultfd owns the
+ * range. */
 void mt_descriptors_unregister(mt_descriptors *set, unsigned descriptor, const mt_mapping *mapping)
 {
     struct uffdio_range range = {mapping->first, mapping->last - mapping->first + 1};
@@ -143,7 +144,8 @@ void mt_descriptors_abandon(mt_descriptors *set)
     mt_descriptors_unmap(set);
 }
 
-/* The pages at either end are inaccessible, so that ours merge with nobody else's mapping. */
+/* The first and last pages are inaccessible, so that our pages do not merge with anyone else's
+ * mapping. */
 int mt_descriptors_open(mt_descriptors *set, int count)
 {
     for (int i = 0; i < DESCRIPTORS; i++)

@@ -1,5 +1,5 @@
-/* A set of userfaultfd descriptors, and the kernel's calls on them. Where a function gives an int,
- * that is 0 or an errno value. */
+/* A set of userfaultfd descriptors, and the system calls made on them. Each function that returns
+ * an int returns 0 or an errno value. */
 #ifndef MT_USERFAULTFD_DESCRIPTORS_H
 #define MT_USERFAULTFD_DESCRIPTORS_H
 
@@ -17,14 +17,14 @@ typedef struct {
     char *own_pages;
 } mt_descriptors;
 
-int mt_descriptors_open(mt_descriptors *set, int count); /* the first `count` of them */
-void mt_descriptors_abandon(mt_descriptors *set);        /* undoes that, if no thread reads them */
-void mt_descriptors_close(const mt_descriptors *set);    /* those that are still ours */
+int mt_descriptors_open(mt_descriptors *set, int count); /* opens the first `count` */
+void mt_descriptors_abandon(mt_descriptors *set); /* undoes the open; no thread may be reading */
+void mt_descriptors_close(const mt_descriptors *set); /* closes those that are still ours */
 /* Unmaps each descriptor's `own_page`. The resulting events wake the reader thread. */
 void mt_descriptors_unmap(const mt_descriptors *set);
 bool mt_descriptors_are_ours(const mt_descriptors *set); /* the program has closed none */
 
-/* Registers with whichever descriptor has the range already, or else with `*descriptor`. */
+/* Registers the range with the descriptor that already watches it, or else with `*descriptor`. */
 int mt_descriptors_register(mt_descriptors *set, unsigned *descriptor, uint64_t first,
                             uint64_t last);
 void mt_descriptors_unregister(mt_descriptors *set, unsigned descriptor, const mt_mapping *mapping);

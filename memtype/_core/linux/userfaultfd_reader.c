@@ -1,5 +1,5 @@
-/* The reader thread takes no lock and calls no allocator. A thread that waits for it may be inside
- * free(), holding malloc's lock. */
+/* The reader thread never waits for a lock and calls no allocator, because a thread that waits for
+ * the reader may be inside free(), holding malloc's lock. */
 #include "userfaultfd_reader.h"
 
 #include <errno.h>
@@ -41,7 +41,7 @@ bool mt_reader_next_move(uint64_t *address)
     return true;
 }
 
-/* The latest calls of madvise. Only the thread writes them. */
+/* The latest calls of madvise. Only the reader thread writes this array. */
 static struct {
     _Atomic uint64_t start, end, time;
 } discards[DISCARDS];
@@ -92,9 +92,9 @@ static void begin_reporting(void)
 
 static void end_reporting(void) { atomic_fetch_add(&mt_events.reading, 1); }
 
-/* Memory that is mapped over part of a watched mapping is not watched, so it does not merge with
- * the rest. Each such "seam" adds mappings. After this many seams the watch is ended, so that the
- * process does not reach its limit on mappings. */
+/* Memory that is mapped over part of a watched mapping is not watched, so the new mapping does not
+ * merge with the rest. Each such boundary is a "seam", and adds to the number of mappings. After
+ * this many seams the watch is ended, so that the process does not reach its limit on mappings. */
 #define MOST_SEAMS 512
 
 typedef struct {
@@ -181,8 +181,9 @@ static bool has_descriptor(const mt_event_reader *self, int fd)
     return false;
 }
 
-/* Gives this thread a descriptor table of its own, with nothing but ours in it. Whatever the
- * program then closes or opens, we still read every event, and never read a file of the program's.
+/* Gives this thread a descriptor table of its own, which holds only our userfaultfd descriptors.
+ * Whatever the program then closes or opens, we still read every event, and never read a file of
+ * the program's.
  */
 static int take_private_table(const mt_event_reader *self)
 {
@@ -210,9 +211,9 @@ static void *run_reader(void *argument)
         for (int i = 0; i < DESCRIPTORS; i++)
             if (ready[i].revents)
                 read_events(self, ready[i].fd);
-    /* Closing the descriptors makes the kernel drop every watch. It must happen before the thread
-     * ends: glibc then calls madvise on the thread's stack, which may be watched, and nobody would
-     * read that event. */
+    /* Closing the descriptors makes the kernel drop every watch. They must be closed before the
+     * thread ends: glibc then calls madvise on the thread's stack, which may be watched, and nobody
+     * would read that event. */
     for (int i = 0; !error && i < DESCRIPTORS; i++)
         syscall(SYS_close, ready[i].fd);
     return NULL;
@@ -235,7 +236,8 @@ bool mt_reader_stop_if_closed(mt_event_reader *self)
 static int start_thread(mt_event_reader *self)
 {
     sem_init(&self->started, 0, 0);
-    /* A signal handler that freed watched memory on the reader's thread would wait for itself. */
+    /* A signal handler that ran on the reader thread and freed watched memory would deadlock,
+     * waiting for that same thread to read the event. */
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
@@ -297,8 +299,8 @@ int mt_userfaultfd_start(void)
     return error;
 }
 
-/* The child closes the inherited descriptors. Calls on them would act on the parent, and they would
- * stay open after the parent's reader has stopped. */
+/* The child closes the inherited descriptors. Calls on those descriptors would act on the parent,
+ * and the child's copies would stay open after the parent's reader has stopped. */
 static void in_child(void)
 {
     pthread_mutex_init(&mt_userfaultfd_lock, NULL);

@@ -9,21 +9,22 @@
 #include "userfaultfd_descriptors.h"
 
 /* These return 0 or an errno value. */
-int mt_userfaultfd_probe(void); /* could it start? Leaves nothing behind. */
-int mt_userfaultfd_start(void); /* also after the program has closed our descriptors */
+int mt_userfaultfd_probe(void); /* tests whether the reader could start, then cleans up */
+int mt_userfaultfd_start(void); /* also restarts it if the program closed our descriptors */
 
 /* False before the start, in a forked child, and once a call has found our descriptors closed. */
 bool mt_userfaultfd_running(void);
 
 /* Whether an madvise may still be discarding some of `pages`. The kernel reports an madvise before
- * it takes the pages and never says when it has finished, so any from the last second counts. One
- * that overlaps `in_use` does not: the caller is using those bytes, so it must be over. */
+ * it takes the pages and never says when it has finished, so any madvise in the last second counts.
+ * The exception is an madvise that overlaps `in_use`: the caller is using those bytes, so that
+ * madvise must have finished. */
 bool mt_userfaultfd_may_be_discarding(mt_range pages, mt_range in_use);
 
 /* The rest is for userfaultfd.c. */
 
-/* The state of one run of the thread. It is never freed, because watches still point to it and to
- * its spans after it has stopped. */
+/* The state of one run of the reader thread. This struct is never freed, because watches still
+ * point to it and to its spans after the thread has stopped. */
 typedef struct {
     mt_descriptors descriptors;
     mt_spans spans; /* under the lock */
@@ -32,8 +33,8 @@ typedef struct {
     int start_error;
 } mt_event_reader;
 
-/* The reader must never block on this lock. Its holder may be inside free(), waiting for the reader
- * to take the event of that unmap. */
+/* The reader must never block on this lock. The lock's holder may be inside free(), waiting for the
+ * reader to take the event of that unmap. */
 extern pthread_mutex_t mt_userfaultfd_lock;
 
 mt_event_reader *mt_running_reader(void); /* or NULL */

@@ -2,7 +2,8 @@
  * calls.
  *
  * A span is a range that some watches rely on. Spans never overlap: where a new mapping reaches
- * into several, they are joined, and the whole lasts until the last of their uses ends. */
+ * into several, those spans are joined, and the joined span lasts until the last of their uses
+ * ends. */
 #ifndef MT_USERFAULTFD_SPANS_H
 #define MT_USERFAULTFD_SPANS_H
 
@@ -16,10 +17,10 @@
 
 typedef struct mt_span {
     uint64_t first, last;
-    unsigned descriptor; /* the one to try first */
+    unsigned descriptor; /* the descriptor to try first */
     size_t uses;
-    bool covers_answers; /* whether `detect` relies on it, which counts as one use */
-    /* Set once it is merged into another span, where it counts as one use. */
+    bool covers_answers; /* whether `detect` relies on the span; that counts as one use */
+    /* Set once this span is merged into another. This span then counts as one use of the other. */
     struct mt_span *joined_to;
 } mt_span;
 

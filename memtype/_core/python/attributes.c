@@ -59,6 +59,6 @@ bool mt_learn_dtype(PyObject *dtype, mt_dtype *slot)
     PyObject *displaced = slot->dtype;
     *slot = (mt_dtype){Py_NewRef(dtype), itemsize, has_objects, builtin == 1};
     Py_XDECREF(displaced);
-    /* storing the slot is not enough: the decref may have run a finalizer that changed it */
+    /* The decref may have run a finalizer that changed the slot. */
     return slot->dtype == dtype;
 }
