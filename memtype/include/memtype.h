@@ -6,8 +6,8 @@
  *     memtype_info info;
  *     if (memtype->detect(cache, address, nbytes, &info) == MEMTYPE_OK) ...   // on any thread
  *
- * A call marked "any thread" works with or without the GIL. Where it needs Python it takes the GIL
- * itself, so do not make it while holding a lock that a thread with the GIL may wait for. */
+ * A call marked "any thread" works with or without the GIL. Such a call takes the GIL if it needs
+ * Python. So do not make one while you hold a lock that a thread with the GIL may wait for. */
 #ifndef MEMTYPE_H
 #define MEMTYPE_H
 
@@ -41,7 +41,7 @@ enum {
     MEMTYPE_DMA_BUF = 4,
     MEMTYPE_SHARE_FD = 8,
     MEMTYPE_LEGACY_IPC = 16,
-    MEMTYPE_CAPABILITIES_KNOWN = 1 << 30 /* if it is clear, ignore the other bits */
+    MEMTYPE_CAPABILITIES_KNOWN = 1 << 30 /* if this bit is clear, ignore the others */
 };
 
 enum {
@@ -59,12 +59,13 @@ typedef struct memtype_info {
     int16_t imported; /* 1, 0, or -1: not known */
     int16_t origin;
     uint32_t capabilities;
-    const char *backend, *pci_bus_id; /* or NULL; ours last as long as the process */
+    /* Either may be NULL. Strings that memtype returns last as long as the process. */
+    const char *backend, *pci_bus_id;
 } memtype_info;
 
 typedef struct memtype_change {
     uint64_t address, nbytes;
-    int freed; /* else it was recorded, pinned or the like */
+    int freed; /* 0 if the range was recorded, pinned or otherwise changed */
 } memtype_change;
 
 typedef struct memtype_view {
@@ -79,48 +80,51 @@ typedef struct memtype_guard memtype_guard;
 typedef struct memtype_api {
     uint32_t version;
 
-    /* GIL held; NULL or -1 leaves an exception set. */
+    /* These three need the GIL. On failure they return NULL or -1, with an exception set. */
 
-    /* The cache inside a memtype.Cache, good while you hold that object. NULL: the default cache.
-     */
+    /* The cache inside a memtype.Cache, valid while you hold that object. Pass NULL to get the
+     * default cache. */
     memtype_cache *(*cache)(struct _object *object);
-    /* The guard inside a memtype.Guard, good while you hold that object. */
+    /* The guard inside a memtype.Guard, valid while you hold that object. */
     memtype_guard *(*guard_of)(struct _object *object);
     /* The bytes of a buffer, as memtype.support.view gives them. */
     int (*view)(struct _object *buffer, memtype_view *out);
 
     /* Any thread. A hit on one entry takes neither the GIL nor a lock. Anything else may take the
-     * GIL. A caller that has it gives it up while a GPU's driver is busy. *out is meaningful only
-     * after MEMTYPE_OK. */
+     * GIL. If the caller holds the GIL, the call releases it while a GPU's driver is busy. *out is
+     * meaningful only after MEMTYPE_OK. */
     int (*detect)(memtype_cache *cache, uint64_t address, uint64_t nbytes, memtype_info *out);
     /* Any thread, never the GIL. Gives the one entry that holds the whole range, or MEMTYPE_NONE.
-     * No driver checks it, and no hit is counted. */
+     * No driver checks the entry, and no hit is counted. */
     int (*lookup)(memtype_cache *cache, uint64_t address, uint64_t nbytes, memtype_info *out);
     /* Any thread, never the GIL. The entry is trusted until forget() is called on it. */
     int (*record)(memtype_cache *cache, const memtype_info *info);
     /* Any thread. Takes the GIL only if the cache has subscribers. */
     int (*forget)(memtype_cache *cache, uint64_t address, uint64_t nbytes);
 
-    /* Any thread; both take the GIL. MEMTYPE_NONE where nothing can vouch for the pages. */
+    /* Any thread; both functions take the GIL. guard() returns MEMTYPE_NONE if there is no reliable
+     * way to tell when the pages change. */
     int (*guard)(memtype_cache *cache, uint64_t address, uint64_t nbytes, memtype_guard **out);
     void (*guard_release)(memtype_guard *guard);
-    /* Any thread; the GIL only for a driver whose stamp is written in Python. Tests the mappings
-     * under a part of the guarded range, or all of it if nbytes is 0. Once it has returned 0, it
-     * always will. */
+    /* Any thread. Takes the GIL only for a driver whose stamp is written in Python. Tests the
+     * mappings under a part of the guarded range, or all of it if nbytes is 0. After returning 0
+     * for a guard, it always returns 0 for that guard. */
     int (*guard_valid)(memtype_guard *guard, uint64_t address, uint64_t nbytes);
-    /* Any thread. Whether the guard's end always shows in changes(), so that a caller who follows
-     * those need not test it. */
+    /* Any thread. Whether changes() always reports the end of this guard. If so, a caller that
+     * follows the changes need not test the guard. */
     int (*guard_is_logged)(const memtype_guard *guard);
 
-    /* Any thread, never the GIL: for caches of your own that depend on guards. changes() counts the
-     * ranges that were freed, forgotten or recorded; read_changes() gives up to `room` of those
-     * from *cursor on and advances it. A cursor that is too old gets {0, UINT64_MAX, 1}: test
-     * everything. */
+    /* Any thread, never the GIL. Use these two to maintain a cache of your own that depends on
+     * guards. changes() counts the ranges that were freed, forgotten or recorded. read_changes()
+     * returns up to `room` of those ranges, starting at *cursor, and advances *cursor. If the
+     * cursor is too old, the change returned is {0, UINT64_MAX, 1}, and you must test all your
+     * guards. */
     uint64_t (*changes)(memtype_cache *cache);
     size_t (*read_changes)(memtype_cache *cache, uint64_t *cursor, memtype_change *out,
                            size_t room);
-    /* Cheaper than changes(): read this counter, and then call changes(). That result stays valid
-     * for as long as the counter keeps its value. Read it atomically, with acquire order. */
+    /* A counter that saves calls to changes(). Read the counter, and then call changes(). The
+     * result of changes() stays valid while the counter keeps its value. Read the counter
+     * atomically, with acquire order. */
     const uint64_t *pulse;
 
     /* The message behind this thread's last MEMTYPE_FAILED. */
@@ -128,7 +132,7 @@ typedef struct memtype_api {
 } memtype_api;
 
 #ifdef Py_PYTHON_H
-/* GIL held. NULL leaves an exception set. */
+/* GIL held. On failure, returns NULL with an exception set. */
 static inline const memtype_api *memtype_import(void)
 {
     const memtype_api *api = (const memtype_api *)PyCapsule_Import("memtype._core.API", 0);

@@ -8,10 +8,11 @@
  *         api->release(registry, &lease);
  *     }
  *
- * All but registry() work on any thread, with or without the GIL. They take it only to run Python:
- * a registrar, callback or driver that is written in it, the start of a source, or the first look
- * at some GPU allocations. A call that can register gives it up while a GPU's driver is busy. Once
- * Python has begun to exit, a call that needs it gives MEMTYPE_FAILED. */
+ * Every function but registry() works on any thread, with or without the GIL. A function takes the
+ * GIL only to run Python code: to call a registrar, callback or driver written in Python, to start
+ * a source, or to look at some GPU allocations for the first time. A call that can register
+ * releases the GIL while a GPU's driver is busy. Once Python has begun to exit, a call that needs
+ * the GIL returns MEMTYPE_FAILED. */
 #ifndef MEMTYPE_REGISTRY_H
 #define MEMTYPE_REGISTRY_H
 
@@ -38,14 +39,15 @@ typedef struct memtype_lease {
     void *region;           /* private; NULL once released */
 } memtype_lease;
 
-/* What an RDMA work request needs. `address` is how a work request names the first byte. For a
- * dma-buf that is not its address in memory. */
+/* What an RDMA work request needs. Use `address` for the first byte in a work request. For a
+ * dma-buf, it differs from that byte's address in memory. */
 typedef struct memtype_keys {
     uint32_t lkey, rkey;
     uint64_t address;
 } memtype_keys;
 
-/* One registration. A native registrar is given all but the last two fields, and fills those in. */
+/* One registration. The registry sets all but the last two fields, and a native registrar fills in
+ * those two. */
 typedef struct memtype_region {
     uint64_t region_id, address, nbytes;
     unsigned access; /* never 0 */
@@ -62,11 +64,11 @@ enum {
     MEMTYPE_NO_OVERLAP = 16 /* `overlaps = False` */
 };
 
-/* A native registrar: pass registry.Registry a capsule of this name that points to one. The struct
- * is copied, and the capsule is held for as long as the registry. Both functions are called on any
- * thread, also at the same time, with or without the GIL and with no lock of ours held. They return
- * 0 or an errno value. After ENOMEM, ENOSPC or EAGAIN, idle regions are evicted and register_region
- * is called again. */
+/* A native registrar: a registrar written in C. Pass registry.Registry a capsule that has this name
+ * and points to a memtype_registrar. The struct is copied, and the capsule is held for as long as
+ * the registry lives. Both functions are called on any thread, possibly on several at once, with or
+ * without the GIL and with no lock of ours held. They return 0 or an errno value. After ENOMEM,
+ * ENOSPC or EAGAIN, idle regions are evicted and register_region is called again. */
 #define MEMTYPE_REGISTRAR_CAPSULE "memtype.registrar"
 
 typedef struct memtype_registrar {
@@ -89,21 +91,23 @@ typedef struct memtype_keep memtype_keep;
 
 typedef struct memtype_registry_api {
     uint32_t version;
-    /* GIL held. The registry inside a registry.Registry, good while you hold that object. NULL
-     * leaves an exception set. */
+    /* GIL held. Returns the registry inside a registry.Registry. The pointer is valid while you
+     * hold that object. On failure, returns NULL with an exception set. */
     memtype_registry *(*registry)(struct _object *object);
     int (*acquire)(memtype_registry *registry, uint64_t address, uint64_t nbytes, unsigned access,
                    memtype_lease *out);
-    /* A hit, or MEMTYPE_NONE. It never waits for the GIL, a registrar or a deregistration. */
+    /* Returns a lease on a hit, and MEMTYPE_NONE on a miss. Never waits for the GIL, a registrar or
+     * a deregistration. */
     int (*try_acquire)(memtype_registry *registry, uint64_t address, uint64_t nbytes,
                        unsigned access, memtype_lease *out);
     int (*valid)(memtype_registry *registry, const memtype_lease *lease);
-    /* MEMTYPE_INVALID if it has been released before. */
+    /* Returns MEMTYPE_INVALID if the lease has already been released. */
     int (*release)(memtype_registry *registry, memtype_lease *lease);
     /* The message behind this thread's last MEMTYPE_FAILED. */
     const char *(*error)(void);
 
-    /* Version 2. Where Registry has a method of the same name, the meaning is the same. */
+    /* Added in version 2. Each function below does what Registry's method of the same name does, if
+     * there is one. */
 
     int (*keep)(memtype_registry *registry, uint64_t address, uint64_t nbytes, memtype_keep **out);
     int (*end_keep)(memtype_registry *registry, memtype_keep *keep); /* call it once */
@@ -116,10 +120,10 @@ typedef struct memtype_registry_api {
      * and a region_id of 0. */
     int (*acquire_many)(memtype_registry *registry, const memtype_range *ranges, size_t count,
                         unsigned access, memtype_lease *out);
-    /* Releases those that are still held. */
+    /* Releases the leases that are still held, and skips the rest. */
     int (*release_many)(memtype_registry *registry, memtype_lease *leases, size_t count);
-    /* Sets the one function that is called before each deregistration, on the thread that makes it.
-     * NULL unsets it; a call that has begun may still be running. */
+    /* Sets the registry's one callback, which runs before each deregistration, on the deregistering
+     * thread. NULL removes the callback, but a call to it that has begun may still be running. */
     int (*on_drop)(memtype_registry *registry,
                    void (*callback)(void *context, const memtype_region *region), void *context);
     /* The keys of a held lease, with `address` at the lease's first byte. MEMTYPE_NONE if the
@@ -128,7 +132,7 @@ typedef struct memtype_registry_api {
 } memtype_registry_api;
 
 #ifdef Py_PYTHON_H
-/* GIL held. NULL leaves an exception set. */
+/* GIL held. On failure, returns NULL with an exception set. */
 static inline const memtype_registry_api *memtype_registry_import(void)
 {
     const memtype_registry_api *api =
