@@ -11,7 +11,7 @@
 typedef struct {
     uint64_t first, last;
     rg_region *region;
-    uint64_t run_last; /* for a row that missed: the last byte of the rows that touch it */
+    uint64_t run_last; /* if the row missed: the last byte of its run (see find_runs) */
     unsigned needs;    /* 0 for an empty row */
 } row;
 
@@ -49,15 +49,15 @@ static rg_region *hit(rg_registry *registry, const row *one)
 
 /* Hits */
 
-/* Whether other rows on the region can reuse one row's hit. The caller has held all the batch's
- * memory since before that hit. So one test of the guard is enough, provided that it tests the
- * whole region. */
+/* Whether one row's hit also holds for other rows in the same region. The caller has held all the
+ * batch's memory since before that hit. So one test of the guard is enough, provided that the test
+ * covers the whole region. */
 static bool can_share(const rg_region *region)
 {
     return region && (!(region->traits & MT_NEEDS_TEST) || region->traits & MT_ONE_PIECE);
 }
 
-/* Whether this row's region would serve any range inside it that needs the same access. */
+/* Whether this row's region would serve any smaller range with the same access as the row. */
 static bool serves_any_part(const rg_registry *registry, const row *hit)
 {
     return RG_GET(hit->region->published) || !rg_key_bits(registry, hit->needs);
@@ -69,9 +69,9 @@ static void add_hits(rg_registry *registry, rg_region *region, size_t count)
     mt_count_many(&registry->hits, region->tally, count);
 }
 
-/* Whether every range is non-empty and inside the region. The test looks at top bits, which a
- * subtraction sets when it goes below zero. A number whose top bit is already set counts as
- * outside. */
+/* Whether every range is non-empty and inside the region. A subtraction that goes below zero sets
+ * the top bit, so the loop ORs the differences together and then tests that bit. A range whose
+ * address or size already has the top bit set counts as outside. */
 static bool lie_in(const rg_region *region, const memtype_range *ranges, size_t count)
 {
     rg_two_words bits = {region->first, region->last};
@@ -124,8 +124,8 @@ static int by_address(const void *left, const void *right)
     return a < b ? -1 : a > b;
 }
 
-/* Sorts the rows that have no region, and finds the runs of those that touch or share pages. The
- * first row of a run may then register all of it, so that the others hit. */
+/* Sorts the rows that have no region, and groups them into "runs" of rows that touch or share
+ * pages. The first row of a run may then register the whole run, so that the other rows hit. */
 static bool find_runs(table *all)
 {
     size_t count = 0;
@@ -154,8 +154,8 @@ static bool find_runs(table *all)
     return true;
 }
 
-/* Where regions must not overlap, an idle region may block one row's registration. It is ended
- * first, before another row can hit it and keep it alive. */
+/* Where regions must not overlap, an idle region may block one row's registration. End such regions
+ * first, before another row can hit them and keep them alive. */
 static void clear_the_way(table *all)
 {
     rg_lock(all->registry);
@@ -168,8 +168,8 @@ static void clear_the_way(table *all)
     rg_finish(all->registry, all->call);
 }
 
-/* Each round registers the rows of one kind of memory. Rounds go on while they register
- * something. */
+/* Each round registers the rows of one kind of memory. The loop stops when a round registers at
+ * most one row. */
 static void miss_in_bulk(table *all, row **rows, size_t count)
 {
     rg_request *requests = malloc(count * sizeof *requests);
@@ -188,8 +188,9 @@ static void miss_in_bulk(table *all, row **rows, size_t count)
     free(regions);
 }
 
-/* Where overlaps are forbidden, a row that lies inside another row's region cannot get its own. It
- * may share a region that this batch has just made, even an uncached one, since that is fresh. */
+/* Where overlaps are forbidden, a row that lies inside another row's region cannot get a region of
+ * its own. The row may share a region that this batch has just made, even an uncached one, because
+ * so new a region cannot be stale. */
 static bool share_uncached(rg_registry *registry, const row *previous, row *one)
 {
     rg_region *region = previous->region;
@@ -216,7 +217,7 @@ static void miss_rows(table *all)
         rg_request request = request_for(all, rows[i]);
         call->row = request.row;
         rows[i]->region = rg_acquire(all->registry, &request, false, call);
-        /* If the run could not be registered as a whole, its other rows do not try that again. */
+        /* If registering the whole run failed, stop the run's other rows from trying the same. */
         uint64_t run_last = request.run_last ? 0 : rows[i]->run_last;
         for (size_t j = i; run_last && j < all->misses && rows[j]->run_last == run_last; j++)
             rows[j]->run_last = 0;

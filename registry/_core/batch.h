@@ -15,7 +15,7 @@ typedef struct {
 /* Consecutive rows that are on one region, or are all empty. */
 typedef struct {
     size_t end;        /* the number of the first row after them */
-    rg_region *region; /* it has a reference for each row; or NULL */
+    rg_region *region; /* holds one reference for each row; NULL for empty rows */
 } rg_group;
 
 /* Gives every row a lease or, after a failure, none. Returns the groups, which the caller frees,

@@ -19,16 +19,17 @@ typedef struct {
     bool publish;
     size_t row;            /* in its batch */
     struct _object *array; /* borrowed: what holds the memory; NULL for a bare address */
-    uint64_t run_last;     /* in a batch, the last byte of the run of rows that touch it; or 0 */
+    uint64_t run_last;     /* in a batch, the last byte of this row's run of touching rows; or 0 */
 
     /* A miss fills in the rest. */
     bool identified;
     mt_answer answer;
-    /* All the memory of the array that the range lies in; unset if `last` is 0. */
+    /* The bounds of the whole array that contains the range; unset if `owner.last` is 0. */
     rg_span owner;
-    uint64_t spent;    /* nanoseconds that went into finding the caller */
-    bool unsure;       /* a region was there, and its guard could not be tested in time */
-    uint64_t alone_at; /* the value of `openings` when no region was found to overlap it; or 0 */
+    uint64_t spent; /* nanoseconds that went into finding the caller */
+    bool unsure;    /* a region was there, and its guard could not be tested in time */
+    /* `openings` as of the last search, if that search found no overlapping region; or 0 */
+    uint64_t alone_at;
 } rg_request;
 
 /* Regions linked through `next_in_call`. */
@@ -38,25 +39,27 @@ typedef struct {
 
 typedef struct rg_call {
     bool from_python; /* the caller holds the GIL */
-    /* If not NULL, this runs before a miss. It adds to the request what only the caller knows. */
+    /* If not NULL, this function runs before a miss, and fills in the parts of the request that
+     * only the caller knows. */
     bool (*describe)(struct rg_call *call, rg_request *request);
     unsigned caller; /* see counts.h */
-    size_t row;      /* of a batch: the one that failed */
+    size_t row;      /* in a batch, the row that failed */
 
-    /* The regions that this call must end. If one in `asked` fails to end, the call fails. If one
-     * in `incidental` does, that is only logged. */
+    /* The regions that this call must deregister. A failure on a region in `asked` fails the call.
+     * A failure on a region in `incidental` is only logged. */
     rg_chain asked, incidental;
 
-    /* The range in which it must wait for other threads' deregistrations; unset if `last` is 0. */
+    /* The call must wait for other threads' deregistrations in this range; unset if `last` is 0. */
     rg_span awaited;
 
-    unsigned depth; /* of rg_enter */
+    unsigned depth; /* how deeply rg_enter is nested */
     union {
         mt_gil gil;
         void *thread_state;
     };
 
-    /* A KeyboardInterrupt or the like. Regions are still ended, and it is raised afterwards. */
+    /* A KeyboardInterrupt or the like. The call still ends its regions, and raises this exception
+     * afterwards. */
     struct _object *interrupt;
     rg_failure failure;
 } rg_call;
@@ -78,7 +81,8 @@ typedef struct {
 
 extern const rg_interpreter *rg_py_services __attribute__((visibility("hidden")));
 extern _Atomic long rg_open_registries __attribute__((visibility("hidden")));
-/* Registries that were garbage-collected while open. The next miss of any other closes them. */
+/* The number of registries that were garbage-collected while open. The next miss in any other
+ * registry closes them. */
 extern _Atomic long rg_orphans __attribute__((visibility("hidden")));
 
 /* What this thread is in the middle of, in all registries. */
@@ -110,14 +114,15 @@ mt_inline bool rg_went_well(const rg_call *call)
 /* These record the call's failure, unless it has one already, and return false. */
 __attribute__((format(printf, 3, 4))) bool rg_fail(rg_call *call, int code, const char *format,
                                                    ...);
-bool rg_fail_with_status(rg_call *call, int status, struct _object *error); /* of mt_services */
+/* `status` is what a function of mt_services returned */
+bool rg_fail_with_status(rg_call *call, int status, struct _object *error);
 
 void rg_clear_failure(rg_call *call);
 bool rg_require_open(rg_registry *registry, rg_call *call);
 
 /* Put these two calls round any work that may call the registrar. They can nest. In between, the
- * GIL is held if the registry has a part in Python, and released otherwise. False means that Python
- * is exiting. */
+ * GIL is held if the registry has a part in Python, and released otherwise. rg_enter returns false
+ * if Python is exiting. */
 bool rg_enter(rg_registry *registry, rg_call *call);
 void rg_leave(rg_registry *registry, rg_call *call);
 

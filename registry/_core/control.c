@@ -39,7 +39,7 @@ rg_registry *rg_new(memtype_cache *cache)
 }
 
 /* Ending many regions. Retiring a region moves it into RG_NOT_SERVING, so a walk over all the sets
- * starts with that set, to visit no region twice. */
+ * starts with RG_NOT_SERVING. Otherwise the walk would visit the region twice. */
 
 static void finish_in(rg_registry *registry, rg_span span, rg_chain *chain, rg_call *call)
 {
@@ -94,7 +94,8 @@ void rg_close(rg_registry *registry, rg_call *call)
 {
     close_to(registry, &call->asked);
     finish_in(registry, RG_EVERYWHERE, &call->asked, call);
-    rg_end_dead(registry, &call->asked, call); /* ends any that another thread could not */
+    /* Ends the regions that other threads had to leave dead. */
+    rg_end_dead(registry, &call->asked, call);
 }
 
 /* In a forked child the lists may be half changed, so an inherited registry is left as it is. */
@@ -103,7 +104,7 @@ void rg_free(rg_registry *registry)
     if (rg_is_inherited(registry))
         return;
     close_to(registry, NULL);
-    while (!rg_is_alone(&registry->keeps.all)) /* those that a C caller never ended */
+    while (!rg_is_alone(&registry->keeps.all)) /* keeps that a C caller never ended */
         rg_drop_keep(MT_CONTAINER(registry->keeps.all.next, rg_keep, link));
     for (uint32_t slot = registry->regions.used; slot; slot--)
         rg_cache->release(rg_slot(registry, slot)->guard);

@@ -1,11 +1,13 @@
-/* What a registry's statistics hold. stats.h updates them. All of it starts out zeroed. */
+/* The data behind a registry's statistics, all initially zero. The functions in stats.h update
+ * it. */
 #ifndef RG_COUNTS_H
 #define RG_COUNTS_H
 
 #include "ranges/reasons.h"
 #include "reuse.h"
 
-/* A "caller" is a call stack in Python, numbered from 1 by _stats.py. 0 stands for all others. */
+/* A "caller" is a Python call stack. _stats.py numbers callers from 1, and caller 0 collects all
+ * stacks that have no number. */
 #define RG_CALLERS 512
 #define RG_PERIODS 8
 #define RG_DATES 128
@@ -20,7 +22,7 @@ typedef enum {
     RG_MERGED,
     RG_UNCACHED,
     RG_REMOTE_ONCE,
-    RG_OTHER_RIGHTS, /* a publication covers it, with other access */
+    RG_OTHER_RIGHTS, /* a publication covers the range, but with different access */
     RG_FAILED,
     RG_CAUSES
 } rg_cause;
@@ -31,7 +33,7 @@ typedef struct {
 
 typedef struct {
     uint64_t leases, bytes, oldest; /* an age in nanoseconds */
-    uint8_t periods; /* a bit for each eighth of that age in which a lease was acquired */
+    uint8_t periods; /* one bit for each eighth of `oldest`, set if a lease dates from then */
 } rg_held;
 
 /* The leases that are held at one moment. */
@@ -43,7 +45,7 @@ typedef struct {
 
 /* What a region remembers of the miss that made it. */
 typedef struct {
-    uint64_t used, seen; /* the region's `used` was this at the real time `seen` */
+    uint64_t used, seen; /* at the real time `seen`, the region's logical time was `used` */
     uint16_t caller;
     uint8_t cause;
 } rg_origin;
@@ -63,20 +65,21 @@ typedef struct {
 } rg_counts;
 
 typedef struct {
-    /* Regions that ended and have not been replaced, by size class. A fresh buffer need not have
-     * the address of the one that was freed before it, so only the sizes are compared. */
+    /* Counts of the regions that ended and have not been replaced, by size class. A new buffer need
+     * not have the address of the freed buffer that it replaces, so only sizes are compared. */
     uint64_t freed[65], dropped[65];
     unsigned last_caller, date_count;
-    /* Pairs of the registry's logical clock and the real time, sampled at misses over its whole
-     * life. A hit records only the logical clock. The first sample after it gives a lower bound on
-     * its age. */
+    /* Pairs of the registry's logical clock and the real time, sampled at misses over the
+     * registry's whole life. A hit records only the logical clock. The first sample taken after a
+     * hit gives a lower bound on that hit's age. */
     struct {
         uint64_t tick, time;
     } dates[RG_DATES];
     uint64_t next_date, next_leak_count;
     rg_cost costs[RG_CALLERS][RG_CAUSES];
     rg_holders now;
-    rg_holders abandoned; /* the most that was held at a close, or when a lease was collected */
+    /* The peak of held leases, sampled at close and when a lease is garbage-collected. */
+    rg_holders abandoned;
 } rg_causes;
 
 typedef struct {

@@ -32,14 +32,15 @@ static bool is_in_registrar_for(rg_registry *registry, rg_phase phase)
 }
 
 /* Lock held. Whether this thread is inside a call to the registrar. A finalizer or a signal handler
- * can release a lease in the middle of one, and the registrar need not be reentrant. */
+ * can release a lease in the middle of such a call, and the registrar need not be reentrant. */
 static bool is_inside_registrar(rg_registry *registry)
 {
     return is_in_registrar_for(registry, RG_PENDING) || is_in_registrar_for(registry, RG_ENDING);
 }
 
 /* Lock held. Takes from the chain the regions that go to the registrar in one call, and returns
- * their number. If there is a callback they go one at a time, because it may use the registry. */
+ * their number. If there is a callback, the regions go one at a time, because the callback may use
+ * the registry. */
 static uint64_t begin_next(rg_registry *registry, rg_chain *chain)
 {
     bool in_bulk = registry->settings.in_bulk && !registry->on_drop.function;
@@ -54,7 +55,8 @@ static uint64_t begin_next(rg_registry *registry, rg_chain *chain)
     return count;
 }
 
-/* Passes on a failure to deregister: to the call if it asked for this, and otherwise to the log. */
+/* Reports a failure to deregister. The call fails if it asked for the deregistration. Otherwise the
+ * failure is logged. */
 static void report(rg_call *step, bool is_asked, rg_call *call)
 {
     if (step->failure.failed && is_asked && !call->failure.failed)
@@ -133,8 +135,8 @@ static void end_next(rg_registry *registry, rg_chain *chain, rg_call *call)
                                           chain == &call->asked, &took, call);
     EACH_IN_CALL(region, first)
         drop_belongings(region);
-    /* Count the time only if it delays a caller. A miss already counts it as its own, and the
-     * background thread delays nobody. */
+    /* Count the time only if it delays a caller. Inside a miss, the time is already counted as part
+     * of the miss. The background thread delays nobody. */
     bool delays = !rg_this_thread.misses && !registry->settings.background;
     uint64_t in_all = !delays ? 0 : began ? mt_now() - began : took;
 
@@ -219,8 +221,8 @@ static bool overlaps(const rg_region *region, rg_span span)
     return rg_start(region) <= span.last && span.first <= rg_start(region) + (region->nbytes - 1);
 }
 
-/* Lock held. Whether the span has a registered region in the phases from `phase` to ENDING. One
- * that has been claimed counts only if its ticket is lower than `before`. */
+/* Lock held. Whether the span overlaps a registered region whose phase is between `phase` and
+ * ENDING. A claimed region counts only if its ticket is lower than `before`. */
 static bool has_ending(rg_registry *registry, int phase, rg_span span, uint64_t before)
 {
     for (; phase <= RG_ENDING; phase++)
@@ -241,8 +243,8 @@ bool rg_has_yet_to_end(rg_registry *registry, rg_span span)
     return any;
 }
 
-/* Lock held. A closed registry gets no new work, so it waits for everything under way, misses
- * included. */
+/* Lock held. A closed registry gets no new work, so the caller waits for all work under way,
+ * including misses. */
 static bool must_wait(rg_registry *registry, rg_span span, uint64_t before)
 {
     if (mt_load(registry->closed) && !rg_this_thread.misses)
@@ -253,8 +255,9 @@ static bool must_wait(rg_registry *registry, rg_span span, uint64_t before)
 
 void rg_await_endings(rg_registry *registry, rg_span span, rg_call *call)
 {
-    /* A thread that has claims must not wait for another: they could wait for each other. The test
-     * for a forked child is repeated because a signal handler may fork during the wait. */
+    /* A thread that has claimed regions must not wait for another thread, or the two could
+     * deadlock. The test for a forked child is repeated because a signal handler may fork during
+     * the wait. */
     for (uint64_t before = 0; !rg_this_thread.claims && !rg_is_inherited(registry);) {
         rg_lock(registry);
         before = before ?: registry->claims;

@@ -1,4 +1,5 @@
-/* Deregisters the regions that a call has claimed. The lock is not held, unless it says so. */
+/* Deregisters the regions that a call has claimed. The lock is not held, unless a function's
+ * comment says so. */
 #ifndef RG_ENDING_H
 #define RG_ENDING_H
 
@@ -11,17 +12,18 @@
 memtype_region rg_describe(const rg_region *region);
 void rg_deregister_natively(rg_region *region, rg_call *call);
 
-/* Every call that may have claimed a region ends with this. Where the registrar must not be called,
- * it leaves the regions dead. */
+/* Every call that may have claimed a region must call this last, to deregister its claimed regions.
+ * If the registrar must not be called here, the regions are left dead instead. */
 void rg_finish(rg_registry *registry, rg_call *call);
 
 /* Claims the dead regions for `chain`, and calls rg_finish. */
 void rg_end_dead(rg_registry *registry, rg_chain *chain, rg_call *call);
 
-/* Waits for the regions in a span that other threads have claimed so far. */
+/* Waits until the regions in the span that other threads have already claimed are deregistered. */
 void rg_await_endings(rg_registry *registry, rg_span span, rg_call *call);
 
-/* Lock held. If another thread has claimed the region, makes rg_finish wait for it. */
+/* Lock held. If another thread has claimed the region, makes rg_finish wait for the
+ * deregistration. */
 void rg_await_if_taken(const rg_region *region, rg_call *call);
 /* Whether a region in the span has stopped serving, but is still registered. */
 bool rg_has_yet_to_end(rg_registry *registry, rg_span span);

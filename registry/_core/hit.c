@@ -20,7 +20,7 @@ static rg_region *search_remote(rg_registry *registry, const rg_request *request
     while ((node = mt_intervals_next(set, node, request->first, request->last))) {
         if (can_serve(registry, MT_CONTAINER(node, rg_region, place), request, may_take_gil))
             return MT_CONTAINER(node, rg_region, place);
-        if (node->last > aligned.last) { /* the others with this start are longer still */
+        if (node->last > aligned.last) { /* the other regions with this start are even longer */
             key.first = node->first;
             node = &key;
         }
@@ -66,7 +66,7 @@ static rg_region *candidate(rg_registry *registry, rg_request *request, bool may
                   rg_add_reference(region, state)))
         return region;
     rg_lock(registry);
-    do /* retry if the region's last release came between the two steps */
+    do /* retry if the region's last release came between the search and rg_add_reference */
         region = rg_search(registry, request, may_take_gil);
     while (region && !rg_add_reference(region, mt_load(region->state)));
     if (region)
@@ -83,7 +83,7 @@ static void count_hit(rg_registry *registry, rg_region *region, bool may_take_gi
     mt_store(region->used, now);
     if (lane)
         lane->ticks = now;
-    else /* a racing thread may overwrite it, which only blurs the order of eviction */
+    else /* a racing thread may overwrite the clock, which only blurs the order of eviction */
         mt_store(registry->clock, now);
     if (mt_unlikely(now % RG_SWEEP_EVERY == 0 && mt_load(registry->swept.region_count)))
         rg_sweep_at_hit(registry, now / RG_SWEEP_EVERY, may_take_gil);
@@ -103,7 +103,7 @@ void rg_share_region(rg_region *region, unsigned needs)
 static void after_hit(rg_registry *registry, rg_region *region, const rg_request *request)
 {
     rg_note_shortcut(region, request->first, request->needs);
-    if (request->array) /* only Python passes arrays, so the GIL makes this the only writer */
+    if (request->array) /* only Python passes arrays, so the GIL excludes other writers */
         mt_store(region->growth.asked,
                  mt_load(region->growth.asked) + (request->last - request->first + 1));
     if (mt_unlikely(rg_forbids_overlap(registry)))
@@ -117,7 +117,7 @@ rg_region *rg_hit(rg_registry *registry, rg_request *request, bool may_take_gil)
     for (rg_region *region; (region = candidate(registry, request, may_take_gil));) {
         mt_purpose purpose = MT_FOR_HIT | (may_take_gil ? 0 : MT_KEEP_GIL);
         mt_verdict verdict = rg_test(region, request->first, request->last, purpose);
-        /* A test also applies new events, and one of those may have ended the region. */
+        /* A test also applies new events, and such an event may have ended the region. */
         if (mt_likely(verdict == MT_HOLDS && !(mt_load(region->state) & RG_LOST))) {
             after_hit(registry, region, request);
             count_hit(registry, region, may_take_gil);
@@ -130,7 +130,7 @@ rg_region *rg_hit(rg_registry *registry, rg_request *request, bool may_take_gil)
             rg_unlock(registry);
         }
         if ((request->unsure = verdict == MT_UNSURE))
-            break; /* after any other verdict the region is retired, and the next may serve */
+            break; /* any other verdict has retired the region, so try the next candidate */
     }
     return NULL;
 }

@@ -1,10 +1,10 @@
 /* Hits, which take no lock.
  *
  * The region that an index gives may be out of date, and its slot may even be reused while a hit
- * looks at it. So a hit reads the region's state, tests its bounds and rights, and then adds a
- * reference only if the state is still the same. The state counts the slot's reuses, so the fields
- * that it tested were that region's. If the test fails, the sets are searched under the lock, and
- * the index is corrected. */
+ * reads the slot. So a hit reads the region's state, tests its bounds and rights, and then adds a
+ * reference only if the state is still the same. The state includes a count of the slot's reuses,
+ * so an unchanged state proves that the tested fields belong to the same region. If the test fails,
+ * the sets are searched under the lock, and the index is corrected. */
 #ifndef RG_HIT_H
 #define RG_HIT_H
 
@@ -13,8 +13,8 @@
 
 #define RG_SWEEP_EVERY 128
 
-/* Adds a reference if the region's state is still `state`, which was read before its fields were
- * tested. */
+/* Adds a reference if the region's state is still `state`. The caller must have read `state` before
+ * testing the region's fields. */
 mt_inline bool rg_add_reference(rg_region *region, uint64_t state)
 {
     const uint64_t generation = state & -RG_GENERATION;
@@ -38,7 +38,7 @@ mt_inline bool rg_fits(const rg_registry *registry, const rg_region *region, uin
         return false;
     if (!key || RG_GET(region->published))
         return true;
-    /* A key must not open more than was asked for. */
+    /* A remote key must not give peers access to more bytes than were asked for. */
     uint64_t start = RG_GET(region->first) - RG_GET(region->lead);
     uint64_t alignment = registry->registrar.alignment;
     return first - start < alignment && start + (RG_GET(region->nbytes) - 1) - last < alignment;
@@ -84,14 +84,17 @@ mt_inline bool rg_serves_once(const rg_region *region, unsigned needs)
            (settings->holds_owner || (needs & RG_REMOTE_BITS && !settings->keep_remote));
 }
 
-/* Where overlaps are forbidden, a region that only local leases have used may be opened to peers.
- * Call this for each new lease on it. */
+/* Call this for each new lease on a region, to record whether the lease is for peers. Where
+ * overlaps are forbidden, a remote lease can hit a region that only local leases have used so
+ * far. */
 void rg_share_region(rg_region *region, unsigned needs);
 
-/* Any hit: a region with one more reference, or NULL. It never calls a registrar. */
+/* Handles every kind of hit. Returns a region with one more reference, or NULL. Never calls a
+ * registrar. */
 rg_region *rg_hit(rg_registry *registry, rg_request *request, bool may_take_gil);
 
-/* Lock held. A serving region that fits the request, and that no release is ending. */
+/* Lock held. Returns a serving region that fits the request and is not being ended by a release, or
+ * NULL. */
 rg_region *rg_search(rg_registry *registry, rg_request *request, bool may_take_gil);
 
 #endif

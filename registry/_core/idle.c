@@ -1,7 +1,8 @@
 #include "idle.h"
 
 /* Regions under a keep do not count towards the user's limits. They still need a limit, because
- * each remote request gets its own region, so a pool could collect any number. */
+ * each remote request gets its own region, so a kept pool could accumulate regions without
+ * bound. */
 #define FEWEST_KEPT_ALLOWED 65536
 
 uint64_t rg_memory_of(const rg_region *region)

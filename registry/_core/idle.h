@@ -1,7 +1,8 @@
-/* The queues of idle regions, from the least recently used on. The lock is held.
+/* The queues of idle regions, least recently used first. The lock is held.
  *
- * Hits take no lock, so they leave a region in its queue. Whoever takes the oldest region out must
- * therefore check whether it is still idle, and still that old. */
+ * A hit takes no lock, so it cannot remove a region from its queue. Code that dequeues the oldest
+ * region must therefore check that the region is still idle, and has not been used since it was
+ * queued. */
 #ifndef RG_IDLE_H
 #define RG_IDLE_H
 
@@ -11,8 +12,8 @@
  * call. */
 #define RG_LITTLE_MEMORY (64ull << 20)
 
-/* The bytes that the region keeps from being freed. A region on part of a GPU allocation holds all
- * of it. */
+/* The bytes that the region keeps from being freed. A region on part of a GPU allocation holds the
+ * whole allocation. */
 uint64_t rg_memory_of(const rg_region *region);
 
 void rg_enqueue(rg_region *region);
@@ -20,7 +21,7 @@ void rg_dequeue(rg_region *region); /* if it is queued */
 
 /* The oldest region in the queues up to and including `last_queue`, or NULL. */
 rg_region *rg_oldest(rg_registry *registry, unsigned last_queue);
-/* The oldest of the regions that are over a limit, or NULL if none is. */
+/* If a limit is exceeded, returns the oldest region that counts towards it. Otherwise NULL. */
 rg_region *rg_oldest_over_limit(rg_registry *registry);
 
 bool rg_is_too_large(rg_region *region); /* whether it exceeds the idle limit by itself */

@@ -1,13 +1,16 @@
 #include "index.h"
 
-/* Each region adds two ends, so an index with no outdated entries needs no more than this. */
+/* Each region adds at most two boundaries, so an index needs no more entries than this unless some
+ * are outdated. */
 #define ENTRIES_FOR(regions) (2 * (regions) + 256)
-/* A wide region may span any number of other regions' entries, so its removal visits only this
- * many. Any of its entries that remain are harmless, and are replaced in time. */
+/* A wide region may span any number of other regions' entries, so rg_index_remove visits only this
+ * many entries. Any entries left behind for the removed region are harmless, and are replaced in
+ * time. */
 #define MOST_VISITED 16
 
-/* Once most regions are in the local index, the index knows how far apart they lie. Addresses
- * within that distance can then share a shortcut. Until then each page has its own. */
+/* Sets how many addresses share one shortcut. Once most regions are in the local index, the index
+ * knows the distance between them, and addresses within that distance can share a shortcut. Until
+ * then, each page has its own shortcut. */
 static void tune_shortcuts(rg_registry *registry)
 {
     struct rg_index *local = &registry->indexes[0];
@@ -52,9 +55,9 @@ void rg_index_add(rg_region *region, uint64_t address)
     rg_registry *registry = region->registry;
     mt_table *table = &rg_index_for(registry, region->grants)->table;
     mt_table_lock(table);
-    if (table->count + 2 > table->prepared) /* it is full of outdated entries */
+    if (table->count + 2 > table->prepared) /* the table is full of outdated entries */
         mt_table_clear(table);
-    if (mt_table_reserve(table)) { /* if not, hits go on finding the region under the lock */
+    if (mt_table_reserve(table)) { /* on failure, hits still find the region under the lock */
         rg_span piece = piece_at(table, region, address);
         mt_table_remove(table, piece.first, piece.last);
         mt_table_insert(table, piece.first, piece.last, (uintptr_t)region << RG_INDEX_SHIFT, 0);

@@ -1,6 +1,7 @@
-/* The two ways in which a hit finds a region without the lock: the shortcuts, and behind them an
- * index for each kind of key. Both hold only hints, which may be out of date. A region enters its
- * index only when a hit has had to search for it, so one that is used once costs nothing there. */
+/* The two ways in which a hit finds a region without the lock: the shortcuts, and, if those fail,
+ * an index for each combination of remote access bits. Both hold only hints, which may be out of
+ * date. A region enters its index only when a hit has had to search for it, so a region that is
+ * used once costs the index nothing. */
 #ifndef RG_INDEX_H
 #define RG_INDEX_H
 
@@ -11,8 +12,9 @@ mt_inline struct rg_index *rg_index_for(rg_registry *registry, unsigned access)
     return &registry->indexes[rg_key_bits(registry, access) / MEMTYPE_REMOTE_READ];
 }
 
-/* The slot that holds the region that last served default access near an address, or NULL. Using it
- * saves reading the index's record, which would be one more miss in the processor's cache. */
+/* Returns the shortcut for an address: a slot that holds NULL, or the last region that served
+ * default access near that address. A shortcut saves reading the index's record, which would cost
+ * one more CPU cache miss. */
 mt_inline _Atomic(rg_region *) *rg_shortcut(rg_registry *registry, uint64_t address)
 {
     uint64_t hash =
@@ -28,8 +30,8 @@ mt_inline void rg_note_shortcut(rg_region *region, uint64_t address, unsigned ne
         mt_store(*slot, region);
 }
 
-/* An entry's value is its region's address, shifted past the table's own bits. The kernel maps
- * nothing above 2**48 unless it is asked to. */
+/* An entry's value is its region's address, shifted left to leave the low bits to the table. The
+ * kernel maps nothing above 2**48 unless it is asked to. */
 #define RG_INDEX_SHIFT 16
 
 /* The region that the index has for this address, or NULL. */
@@ -40,9 +42,10 @@ mt_inline rg_region *rg_look_up(rg_registry *registry, uint64_t address, unsigne
     return found ? (rg_region *)(entry.value >> RG_INDEX_SHIFT) : NULL;
 }
 
-/* The lock is held for the rest. */
+/* The functions below need the lock held. */
 
-/* For a region that begins to serve. It maps memory ahead, so that no hit makes a system call. */
+/* Call this when a region starts serving hits. It maps the index's memory in advance, so that no
+ * hit makes a system call. */
 void rg_index_expect(rg_region *region);
 void rg_index_add(rg_region *region, uint64_t address); /* after a hit at this address */
 void rg_index_remove(rg_region *region);                /* when it stops serving */

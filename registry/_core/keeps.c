@@ -31,7 +31,7 @@ static void hear(void *context, mt_news news, uint64_t first, uint64_t last)
     keep->freed |= news != MT_PAGES_DOUBTED;
     if (keep->freed)
         rg_end_keep(keep, news == MT_PAGES_DOUBTED ? NULL : &(rg_span){first, last}, NULL);
-    else /* the promise stands, but its regions are made anew */
+    else /* the keep stays in force, but its regions must be registered again */
         outdate_regions(keep, NULL, NULL);
     rg_unlock(keep->registry);
 }
@@ -43,9 +43,9 @@ static void free_keep(rg_keep *keep)
     free(keep);
 }
 
-/* Identifies the memory and takes an ordinary guard, before it takes the keep's own guard. Those
- * two steps remove stale entries from the cache. Removing them later would look like a free, and
- * end the keep. */
+/* Identifies the memory and takes an ordinary guard first, and takes the keep's own guard last. The
+ * first two steps remove stale entries from the cache. If those entries were removed later, the
+ * removal would look like a free and would end the keep. */
 static bool watch(rg_keep *keep, rg_span span, rg_call *call)
 {
     memtype_cache *cache = keep->registry->cache;
@@ -56,8 +56,7 @@ static bool watch(rg_keep *keep, rg_span span, rg_call *call)
     if (status < 0)
         return rg_fail_with_status(call, status, error);
     if (error)
-        rg_py_services->discard(
-            error); /* it only says why the type is UNKNOWN, which a keep allows */
+        rg_py_services->discard(error); /* the error only explains UNKNOWN, which a keep accepts */
     int type = rg_cache->kind(answer.kind)->type;
     error = NULL;
     status = rg_cache->vouch(cache, span.first, span.last, &(mt_guard_terms){.skip_files = true},

@@ -1,5 +1,5 @@
-/* A keep is the caller's promise that some pages stay mapped. The cache need not vouch for the
- * regions inside one: they end when the keep ends. */
+/* A keep is the caller's promise that some pages stay mapped. Regions inside a keep are cached even
+ * if the cache cannot detect a free of their pages. They end when the keep ends. */
 #ifndef RG_KEEPS_H
 #define RG_KEEPS_H
 
@@ -10,14 +10,15 @@ typedef struct memtype_keep {
     rg_registry *registry;
     uint64_t id;
     memtype_guard *guard; /* reports the frees that the cache happens to see */
-    memtype_guard *watch; /* an ordinary guard that only keeps the pages watched; or NULL */
+    /* An ordinary guard, held only so that the cache watches the pages; or NULL. */
+    memtype_guard *watch;
     bool live, freed;
-    unsigned users; /* the number of holders: its handle, and sweeps under way */
+    unsigned users; /* counts the keep's handle, and each sweep that is testing the keep */
     rg_link link, sweep;
 } rg_keep;
 
 rg_keep *rg_new_keep(rg_registry *registry, rg_span span, rg_call *call);
-void rg_drop_keep(rg_keep *keep); /* gives up one use; the last frees it */
+void rg_drop_keep(rg_keep *keep); /* drops one user, and frees the keep after the last */
 
 /* Lock held. Retires the keep's regions. `lost` and `chain` are as in rg_outdate. */
 void rg_end_keep(rg_keep *keep, const rg_span *lost, rg_chain *chain);

@@ -34,7 +34,7 @@ bool rg_test_lease(rg_region *region, uint64_t address, uint64_t nbytes, mt_purp
     rg_observe(region); /* the test can run Python, and another thread may then release the lease */
     bool valid = rg_test(region, span.first, span.last, purpose) == MT_HOLDS;
     rg_lock(registry);
-    /* A publication is deregistered for the loss of any page. */
+    /* Test the phase too, because losing any page deregisters a whole publication. */
     valid = valid && region->phase <= RG_RETIRED && !rg_has_loss(region, span);
     rg_unlock(registry);
     rg_stop_observing(region);
@@ -53,8 +53,8 @@ void rg_after_last_reference(rg_hold hold, uint64_t state, rg_call *call)
     rg_registry *registry = region->registry;
     rg_lock(registry);
     bool is_pressing = state & RG_FINAL && rg_needs_buffer(region);
-    /* Closing a key can be put off if the region holds its buffer meanwhile. Ending a pin that
-     * affects other code's calls cannot. */
+    /* Deregistering a remote region can wait if the region holds its buffer meanwhile. Unpinning
+     * cannot wait if the pin affects other code's calls (`holds_owner`). */
     bool can_wait = !is_pressing || (hold.has_buffer && !registry->settings.holds_owner);
     rg_chain *own = !call || (can_wait && may_defer(registry)) ? NULL : &call->asked;
     rg_chain *evicted = !call || may_defer(registry) ? NULL : &call->incidental;
@@ -70,7 +70,8 @@ void rg_after_last_reference(rg_hold hold, uint64_t state, rg_call *call)
     rg_start_thread_if_wanted(registry);
 }
 
-/* Lock held. A local region with other leases wants none, because those leases hold its memory. */
+/* Lock held. A local region that still has leases needs no buffers, because those leases keep its
+ * memory alive. */
 static bool wants_buffers(const rg_region *region, uint64_t id)
 {
     uint64_t state = mt_load(region->state);

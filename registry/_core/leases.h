@@ -1,12 +1,14 @@
-/* Acquiring, testing and releasing a lease. The bindings for Python and C only convert. */
+/* Acquiring, testing and releasing a lease. The bindings for Python and C only convert arguments
+ * and results. */
 #ifndef RG_LEASES_H
 #define RG_LEASES_H
 
 #include "ending.h"
 #include "hit.h"
 
-/* A region with a reference for the caller, or a publication if the request asks for one. NULL
- * after a failure. If `hit_only`, it calls no registrar, and NULL without a failure is a miss. */
+/* Returns a region with a reference for the caller, or a publication if the request asks for one.
+ * Returns NULL after a failure. With `hit_only`, no registrar is called, and NULL with no failure
+ * means a miss. */
 rg_region *rg_acquire(rg_registry *registry, rg_request *request, bool hit_only, rg_call *call);
 
 /* Ends the dead regions, as every acquire does first. */
@@ -17,7 +19,7 @@ mt_inline bool rg_before_acquiring(rg_registry *registry, rg_call *call)
     return rg_went_well(call);
 }
 
-/* Whether the bytes of a lease or a publication on this region still have their pages. */
+/* Whether the given bytes of a lease or publication are still backed by the registered pages. */
 bool rg_test_lease(rg_region *region, uint64_t address, uint64_t nbytes, mt_purpose purpose);
 
 mt_inline bool rg_valid(rg_region *region, uint64_t address, uint64_t nbytes)
@@ -35,8 +37,9 @@ typedef struct {
 /* The rest of rg_release, for a `state` that rg_drop_references returned. */
 void rg_after_last_reference(rg_hold hold, uint64_t state, rg_call *call);
 
-/* Gives a hold up, and claims the region if it ends here. If this returns true, the caller must
- * call rg_finish. A finalizer must not call the registrar, so it passes NULL for `call`. */
+/* Releases a hold, and claims the region if this release ends the region. If this returns true, the
+ * caller must call rg_finish. A finalizer must not call the registrar, so it passes NULL for
+ * `call`. */
 mt_inline bool rg_release(rg_hold hold, rg_call *call)
 {
     uint64_t state = hold.references ? rg_drop_references(hold.region, hold.references) : RG_FINAL;
@@ -45,18 +48,20 @@ mt_inline bool rg_release(rg_hold hold, rg_call *call)
     return state;
 }
 
-/* Whether the memory must not be freed while this region is registered. If it were, a peer's key
- * would open the next allocation there, or other code's calls on it would go wrong. */
+/* Whether the memory must stay allocated while this region is registered. After a free, a peer's
+ * key would give access to the next allocation at that address, or other code's calls on that
+ * allocation would go wrong. */
 mt_inline bool rg_needs_buffer(const rg_region *region)
 {
     return rg_is_remote(region) || region->registry->settings.holds_owner;
 }
 
-/* Call these after a release and its rg_finish. A region wants the released buffers if it is to end
- * but is still registered. It keeps them in one Python object, which it drops once it has ended. */
+/* Call these two after a release and its rg_finish. A region "wants" the released buffers if it is
+ * due to end but is still registered. The region holds the buffers in one Python object, and drops
+ * that object after the deregistration. */
 bool rg_wants_buffers(rg_region *region, uint64_t id);
-/* Returns the region's object of buffers, or NULL if it wants none. If it has no object yet, it
- * takes over `fresh`. */
+/* Returns the Python object that holds the region's buffers, or NULL if the region wants no
+ * buffers. A region that has no such object yet takes ownership of `fresh`. */
 struct _object *rg_buffers_of(rg_region *region, uint64_t id, struct _object *fresh);
 
 #endif

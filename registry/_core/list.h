@@ -1,5 +1,5 @@
 /* A circular, doubly linked list whose links are embedded in its items. A link that is in no list
- * points to itself, as does the head of an empty one. */
+ * points to itself, as does the head of an empty list. */
 #ifndef RG_LIST_H
 #define RG_LIST_H
 
@@ -19,7 +19,7 @@ static inline void rg_list_remove(rg_link *link)
     rg_list_init(link);
 }
 
-/* Takes the link out of any list that it is in, and puts it at the end of this one. */
+/* Removes the link from its current list, if any, and appends it to the list at `head`. */
 static inline void rg_list_move(rg_link *head, rg_link *link)
 {
     rg_list_remove(link);

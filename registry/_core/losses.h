@@ -1,7 +1,7 @@
 /* Which of a region's bytes have lost their pages. A region can be wider than a lease on it, and
- * that lease stays valid while its own pages stay. The lock is held.
+ * that lease stays valid as long as the lease's own pages remain. The lock is held.
  *
- * A region with RG_LOST has lost the ranges in `losses`, or everything if there are none. */
+ * A region with RG_LOST has lost the ranges in `losses`, or all its bytes if `losses` is empty. */
 #ifndef RG_LOSSES_H
 #define RG_LOSSES_H
 

@@ -76,8 +76,9 @@ static bool is_acceptable(rg_registry *registry, const rg_request *request, rg_c
                    most);
 }
 
-/* A region stays inside its answer, and the cache may hold one buffer of host memory as several
- * entries. So where a whole keep, array or run of rows is to be one region, ask about all of it. */
+/* A region cannot extend beyond the range that the cache's answer describes, and the cache may hold
+ * one host buffer as several entries. So if a whole keep, array or run of rows must become one
+ * region, ask the cache about that whole range. */
 static bool identify_whole(rg_registry *registry, rg_request *request, rg_call *call)
 {
     if (!(registry->registrar.flags & (MEMTYPE_EXACT | MEMTYPE_NO_OVERLAP)) ||
@@ -100,7 +101,7 @@ static bool identify_whole(rg_registry *registry, rg_request *request, rg_call *
     if (status < 0)
         return rg_fail_with_status(call, status, error);
     if (error)
-        rg_py_services->discard(error); /* it only says why the type is UNKNOWN */
+        rg_py_services->discard(error); /* the error only says why the type is UNKNOWN */
     if (!status && answer.kind == request->answer.kind)
         request->answer = answer;
     return true;
@@ -136,7 +137,7 @@ bool rg_clear_span(rg_registry *registry, rg_span span, rg_call *call)
     if (!(registry->registrar.flags & (MEMTYPE_EXACT | MEMTYPE_NO_OVERLAP)))
         return true;
     span = rg_aligned(registry, span);
-    unsigned left = 0; /* bounded, since any number of held regions can overlap it */
+    unsigned left = 0; /* capped, because any number of held regions can overlap the span */
     for (int set = 0; set < RG_SETS && left < MOST_PASSED_OVER; set++)
         MT_EACH_OVERLAPPING(node, &registry->sets[set], span.first, span.last) {
             bool ended = rg_claim_if_idle(MT_CONTAINER(node, rg_region, place), &call->incidental);
@@ -200,7 +201,8 @@ static bool begin_region(rg_work *work, rg_width width)
     return refuse_overlap(work);
 }
 
-/* Page faults are most of a large first registration, and a driver takes them on one thread. */
+/* Faults the region's pages in before the registration. Page faults take most of the time of a
+ * large first registration, and a driver would take them all on one thread. */
 void rg_prefault(rg_work *work)
 {
     rg_registry *registry = work->registry;
@@ -211,7 +213,8 @@ void rg_prefault(rg_work *work)
         rg_cache->kind(region->answer.kind)->type != MEMTYPE_HOST)
         return;
     void *thread_state = registry->python ? rg_py_services->release_gil() : NULL;
-    rg_cache->prefault(region->first, region->last, -1); /* the registrar explains a failure */
+    /* On failure, the registrar reports the error. */
+    rg_cache->prefault(region->first, region->last, -1);
     if (thread_state)
         rg_py_services->restore_gil(thread_state);
 }
@@ -223,8 +226,8 @@ bool rg_take_guard(rg_work *work)
     rg_registry *registry = work->registry;
     const rg_request *request = work->request;
     rg_region *region = work->region;
-    /* A publication stays registered even without a guard. Setting `writes` could only get its
-     * guard refused. */
+    /* A publication stays registered even without a guard. So leave `writes` unset for a
+     * publication: the flag could only make the cache refuse the guard. */
     mt_guard_terms terms = {.notify = rg_hear,
                             .context = region,
                             .writes = !request->publish && region->grants & MEMTYPE_WRITE,
@@ -241,7 +244,8 @@ bool rg_take_guard(rg_work *work)
         int status = rg_cache->vouch(registry->cache, region->first, region->last, &terms,
                                      &region->guard, &why, &error);
         if (status == MEMTYPE_NONE && terms.writes) {
-            /* A file on disk cannot be cached for writing, but a truncation must end this lease. */
+            /* A writable region on a disk file cannot be cached. Take a read-only guard anyway, so
+             * that truncating the file ends this lease. */
             terms.writes = false;
             status = rg_cache->vouch(registry->cache, region->first, region->last, &terms,
                                      &region->guard, &(const char *){NULL}, &error);
@@ -249,8 +253,8 @@ bool rg_take_guard(rg_work *work)
         if (status < 0)
             return rg_fail_with_status(work->call, status, error);
     }
-    /* No guard can vouch for these pages. But if the cache does see them freed, the leases must
-     * still end. */
+    /* No guard can detect every free of these pages. Take the kind of guard that a keep uses, so
+     * that the leases still end if the cache does see a free. */
     bool host = rg_is_host(rg_cache->kind(region->answer.kind)->type);
     if (!region->guard && !(region->guard = rg_cache->guard_for_keep(registry->cache, region->first,
                                                                      region->last, host, &terms)))
@@ -260,16 +264,16 @@ bool rg_take_guard(rg_work *work)
     if ((work->uncached = request->publish ? NULL : why)) {
         rg_lock(registry);
         rg_end_at_last_release(region);
-        rg_wake(registry); /* so that no other miss goes on waiting for it */
+        rg_wake(registry); /* so that other misses stop waiting for this region */
         rg_unlock(registry);
     }
     return true;
 }
 
-/* Says whether the memory of the neighbours that the plan merges is still there. Call it after
+/* Whether the neighbouring regions that the plan merges still have their memory. Call this after
  * taking the new guard. Some sources report a free before the pages are unmapped, and a guard taken
- * between the two never hears of it. The caller is not freeing its own bytes, but another thread
- * may be freeing a neighbour's. */
+ * between the report and the unmapping misses that free. The caller is not freeing the bytes that
+ * it asked for, but another thread may be freeing a neighbour's bytes. */
 static bool neighbours_stand(rg_work *work)
 {
     bool stand = true;
@@ -362,7 +366,8 @@ static bool register_region(rg_work *work)
         /* Do not evict other regions to make room for pages that nobody has asked for. The
          * exception is a full table (ENOSPC), since even a narrower region would need a slot. */
         bool worth_evicting = !work->plan.speculative || code == ENOSPC;
-        /* Each retry evicts twice as many. One by one, a large request could take minutes. */
+        /* Each retry evicts twice as many regions as the last. Evicting one at a time could take
+         * minutes for a large request. */
         if (!ran_out || !worth_evicting || retries == MOST_RETRIES ||
             !free_some_room(registry, 1ull << retries, ended, call) || call->interrupt)
             return false;
@@ -383,7 +388,7 @@ static void retire_pending(rg_work *work)
     rg_settle(work->region, rg_drop_references(work->region, 1), chain, chain);
 }
 
-/* Lock held. Counts a region that will end at its last release, and returns the cause of its
+/* Lock held. Counts a region that will end at its last release, and returns the cause of the
  * miss. */
 static rg_cause count_single_use(rg_region *region)
 {
@@ -414,7 +419,7 @@ static rg_cause serve(rg_work *work)
     return once ? count_single_use(region) : rg_cause_of(region, merged);
 }
 
-/* Lock held. For a region that is good for this lease only. */
+/* Lock held. Commits a region that cannot be cached, and so serves only the current lease. */
 static rg_cause serve_no_more(rg_work *work)
 {
     rg_region *region = work->region;
@@ -463,8 +468,9 @@ void rg_give_up(rg_work *work)
 
 /* One miss */
 
-/* Whether the dead regions should end only after this one is registered, as rg_miss sees to. One of
- * them may be the last to hold a registration that this one can share. */
+/* Whether to register this region before ending the dead regions, which rg_miss then ends
+ * afterwards. A dead region may be the last holder of a registration that the new region can
+ * share. */
 static bool may_inherit(const rg_work *work)
 {
     const rg_registry *registry = work->registry;
@@ -484,7 +490,7 @@ static bool carry_out(rg_work *work)
     return register_region(work) && rg_commit(work);
 }
 
-/* Tries the plan that has been entered. If that was wide and does not work, tries a narrow one. */
+/* Carries out the plan of the pending region. If a wide plan fails, tries a narrow one. */
 static void make_region(rg_work *work)
 {
     rg_call *call = work->call;
@@ -501,7 +507,7 @@ static void make_region(rg_work *work)
 }
 
 /* Lock held. Whether another thread is registering what this request needs. Where overlaps are
- * forbidden, also whether one is about to make or end a region that is in the way. */
+ * forbidden, also whether another thread is about to make or end a region that is in the way. */
 static bool should_wait(rg_registry *registry, const rg_request *request)
 {
     rg_span span = rg_aligned(registry, (rg_span){request->first, request->last});
@@ -527,8 +533,8 @@ static rg_region *begin_or_hit(rg_work *work)
 {
     rg_registry *registry = work->registry;
     rg_request *request = work->request;
-    /* A thread that is already registering or deregistering must not wait for another: they could
-     * wait for each other. */
+    /* A thread that is already registering or deregistering must not wait for another thread, or
+     * the two could deadlock. */
     for (bool may_wait = !rg_thread_is_busy(); !work->call->interrupt;) {
         rg_lock(registry);
         uint64_t wakes = registry->wakes.count;
@@ -555,7 +561,7 @@ rg_region *rg_miss(rg_registry *registry, rg_request *request, rg_call *call)
     rg_work work;
     work.registry = registry, work.request = request, work.call = call, work.region = NULL;
     bool known = rg_identify(&work);
-    /* Start only now, because the cache times its own misses. */
+    /* Start timing only after rg_identify, because the cache times its own misses. */
     uint64_t began = mt_now() - request->spent;
     rg_region *hit = known ? begin_or_hit(&work) : NULL;
     if (!hit) {

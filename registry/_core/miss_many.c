@@ -22,8 +22,8 @@ static bool comes_after(const rg_registry *registry, rg_span span, const rg_work
            rg_aligned(registry, span).first > rg_aligned(registry, previous->plan.span).last;
 }
 
-/* Makes the work's pending region. It does not if that would overlap the previous row's region or
- * one that is in the way, or if another thread has registered these bytes by now. */
+/* Makes the work's pending region, unless the region would overlap the previous row's region or a
+ * region that is in the way, or another thread has registered these bytes by now. */
 static void begin(rg_work *work, const rg_work *previous)
 {
     rg_registry *registry = work->registry;
@@ -39,7 +39,8 @@ static void begin(rg_work *work, const rg_work *previous)
     rg_unlock(registry);
 }
 
-/* Takes the steps up to the registrar. Returns the number of works that have a pending region. */
+/* Runs each request's steps that come before the call to the registrar. Returns how many items of
+ * `works` now have a pending region. */
 static size_t begin_all(rg_registry *registry, rg_request *requests, size_t count, rg_work *works,
                         rg_call *call)
 {

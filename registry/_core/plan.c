@@ -1,12 +1,12 @@
 /* A local region may be wider than its request, so that later requests hit. But registering costs
  * time for each page, so every way of widening has a budget, and the total stays linear:
  *
- * - A GPU allocation is registered whole, since it is freed whole and holds nobody else's pages.
+ * - A GPU allocation is registered whole, because it is freed whole and holds nobody else's pages.
  * - Rows of one batch that touch share a region, unless they are separate arrays.
  * - When views of one buffer keep missing, their regions grow inside that buffer, until they cover
- *   twice the bytes asked of it so far.
+ *   twice the bytes requested from the buffer so far.
  * - Overlapping idle regions are merged when that saves pages. Each miss earns twice its own size
- *   as "credit". What it does not spend stays with its region, and pays for a later merge. */
+ *   as "credit". Unspent credit stays with the miss's region, and pays for a later merge. */
 #include "plan.h"
 
 #include "index.h"
@@ -29,11 +29,11 @@ static rg_span clipped(rg_span span, rg_span bounds)
 
 static bool same(rg_span a, rg_span b) { return a.first == b.first && a.last == b.last; }
 
-/* A registrar that is exact to the byte still pins whole pages, so a local region may as well serve
- * all of them. */
+/* A registrar with byte alignment still pins whole pages, so a local region may as well serve every
+ * byte of those pages. */
 static rg_span in_pages(const rg_registry *registry, rg_span span)
 {
-    const uint64_t page = 4096; /* no system has smaller ones */
+    const uint64_t page = 4096; /* no system has smaller pages */
     uint64_t alignment = registry->registrar.alignment;
     bool may = alignment < page && page % alignment == 0 && !registry->settings.holds_owner &&
                !(registry->registrar.flags & (MEMTYPE_EXACT | MEMTYPE_NO_OVERLAP));
@@ -45,7 +45,8 @@ static uint64_t widest(const rg_registry *registry)
 {
     const rg_settings *settings = &registry->settings;
     uint64_t limit = settings->most_locked;
-    if (!settings->holds_owner) /* whose regions are idle only in a keep, where they do not count */
+    /* with `holds_owner`, regions are idle only under a keep, where the idle limits do not apply */
+    if (!settings->holds_owner)
         limit = lower(limit, lower(settings->most_idle.bytes, settings->most_idle.memory));
     return registry->registrar.max_size ? lower(limit, registry->registrar.max_size) : limit;
 }
@@ -76,8 +77,8 @@ static rg_owner *owner_of(rg_registry *registry, rg_span span)
     return owner;
 }
 
-/* Finds a region that contains this address. Its hits since the last call count as bytes asked of
- * the buffer, up to a total of the region's size. */
+/* Returns a region that contains this address, or NULL. Adds the bytes of that region's hits since
+ * the last call to owner->asked. A region contributes at most its own size in total. */
 static rg_region *credit_neighbour(rg_registry *registry, rg_owner *owner, uint64_t address)
 {
     mt_interval *node = mt_intervals_next(&registry->sets[RG_LOCAL], NULL, address, address);
@@ -171,7 +172,8 @@ static void merge(rg_registry *registry, const rg_request *request, rg_plan *pla
 
 /* The plan */
 
-/* Where regions must not overlap, one region has to cover all that later requests may want. */
+/* Where regions must not overlap, one region has to cover all the bytes that later requests may
+ * want. */
 static void cover_whole(rg_registry *registry, const rg_request *request, rg_span bounds,
                         rg_plan *plan)
 {
@@ -183,7 +185,7 @@ static void cover_whole(rg_registry *registry, const rg_request *request, rg_spa
         plan->span = whole;
 }
 
-/* Extends the region over the rows of its batch that touch it. Separate arrays are freed
+/* Extends the region over the rows of the batch that touch the request. Separate arrays are freed
  * separately, so an array's region stays inside that array. */
 static void cover_run(rg_registry *registry, const rg_request *request, rg_span bounds,
                       rg_plan *plan)
@@ -191,7 +193,7 @@ static void cover_run(rg_registry *registry, const rg_request *request, rg_span 
     uint64_t last = request->run_last;
     if (request->array && !plan->keep)
         last = lower(last, request->owner.last);
-    /* If this row defaulted to read-only, the others may still be writable. */
+    /* Do not extend a row that defaulted to read-only, because the other rows may be writable. */
     if (last > plan->span.last && plan->grants != (RG_MOST | MEMTYPE_READ))
         plan->span = stretched(registry, plan->span,
                                lower(in_pages(registry, (rg_span){last, last}).last, bounds.last));
@@ -225,7 +227,8 @@ static void widen(rg_registry *registry, const rg_request *request, rg_span boun
     const memtype_info *info = rg_cache->kind(request->answer.kind);
     const rg_span narrow = plan->span;
     bool is_exact = registry->registrar.flags & MEMTYPE_EXACT;
-    /* The region must not affect memory that no lease holds. Nothing holds a bare address's. */
+    /* The region must not affect memory that no lease keeps alive, and a lease on a bare address
+     * keeps no memory alive. */
     if (registry->settings.holds_owner && !plan->keep) {
         if (request->array)
             cover_run(registry, request, bounds, plan);
@@ -261,7 +264,7 @@ void rg_make_plan(rg_registry *registry, const rg_request *request, unsigned gra
     if (answer->size)
         bounds =
             clipped(bounds, hull(asked, (rg_span){answer->base, answer->base + answer->size - 1}));
-    /* A published key must not open the rest of a pool. */
+    /* A publication's key must not give peers access to the rest of a pool. */
     if ((!answer->size && !kept) || request->publish)
         bounds = asked;
 
@@ -293,7 +296,7 @@ bool rg_absorb(rg_region *region, rg_chain *chain)
 {
     rg_registry *registry = region->registry;
     mt_intervals *set = &registry->sets[RG_LOCAL];
-    unsigned passed_over = 0; /* bounded, since any number of held regions can overlap it */
+    unsigned passed_over = 0; /* capped, because any number of regions can overlap this one */
     uint64_t absorbed = 0;
     for (mt_interval *node = mt_intervals_from(set, region->first);
          node && node->first <= region->last && passed_over < RG_MOST_MERGED;

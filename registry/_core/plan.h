@@ -10,14 +10,14 @@
 typedef enum { RG_NARROW, RG_WIDER, RG_WIDEST } rg_width;
 
 typedef struct {
-    rg_span span; /* the bytes that it will serve; rounded out, those that are registered */
+    rg_span span; /* the bytes that the region will serve; registered after alignment */
     unsigned grants;
     uint64_t credit;
     rg_keep *keep;    /* or NULL; good only while the lock is held */
     bool wide;        /* more than the request needs, so there is a narrower plan to fall back on */
-    bool speculative; /* it has bytes that neither the request nor its batch asks for */
+    bool speculative; /* covers bytes that neither the request nor its batch asks for */
     unsigned merged_count;
-    rg_region *merged[RG_MOST_MERGED]; /* the neighbours that it replaces */
+    rg_region *merged[RG_MOST_MERGED]; /* the neighbours that the new region replaces */
 } rg_plan;
 
 void rg_make_plan(rg_registry *registry, const rg_request *request, unsigned grants, rg_width width,
@@ -25,7 +25,7 @@ void rg_make_plan(rg_registry *registry, const rg_request *request, unsigned gra
 /* Call this when a wide plan has failed. It resets the array's budget for growth, and stops the
  * request from covering the rest of its batch. */
 void rg_plan_failed(rg_registry *registry, rg_request *request);
-/* Retires the regions that a new one makes needless. True if there were any. */
+/* Retires the regions that the new `region` makes redundant. Returns true if there were any. */
 bool rg_absorb(rg_region *region, rg_chain *chain);
 
 #endif

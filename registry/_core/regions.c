@@ -143,9 +143,9 @@ static void claim(rg_region *region, rg_chain *chain)
     rg_this_thread.claims++;
 }
 
-/* Sets one group of flags if the region is idle, and another if it has references. That takes one
- * atomic step, because hits and releases go on meanwhile. Returns true if it is idle, and no
- * release is ending it. */
+/* Sets the flags `if_idle` if the region is idle, or `if_held` if it has references. The test and
+ * the update are one atomic step, because hits and releases run concurrently. Returns true if the
+ * region is idle and no release is ending it. */
 static bool mark(rg_region *region, uint64_t if_held, uint64_t if_idle)
 {
     uint64_t state = mt_load(region->state);
@@ -167,7 +167,8 @@ void rg_retire(rg_region *region, rg_chain *chain)
 {
     if (!is_in_a_set(region))
         return;
-    /* Peers may use a publication's key until its release, unless its pages have gone. */
+    /* Peers may use a publication's key until the publisher releases it, unless the pages have
+     * gone. */
     bool stays = region->published && !(mt_load(region->state) & RG_LOST);
     if (mark(region, RG_NO_HITS | RG_FINAL, RG_NO_HITS) && !stays)
         claim(region, chain);
@@ -208,7 +209,8 @@ static void after_use(rg_region *region, rg_chain *chain)
     else if (region->phase == RG_DEAD && chain)
         claim(region, chain);
     else if (region->phase == RG_ENDED && !rg_is_in_use(region))
-        /* To drop its guard and its handle, which must not be done under the lock. */
+        /* Claim the region again to drop its guard and handle, which cannot be done under the
+         * lock. */
         claim(region, chain);
 }
 
@@ -244,7 +246,7 @@ void rg_after_ending(rg_region *region, bool is_stuck, rg_chain *chain)
         change_phase(region, RG_STUCK);
     } else if (region->guard || rg_is_in_use(region)) {
         change_phase(region, RG_ENDED);
-        after_use(region, chain); /* its last user may have left while it was ending */
+        after_use(region, chain); /* the last user may have left during the deregistration */
     } else {
         rg_free_losses(region);
         change_phase(region, RG_FREE);
@@ -253,8 +255,9 @@ void rg_after_ending(rg_region *region, bool is_stuck, rg_chain *chain)
 
 /* Eviction */
 
-/* Takes a queue's oldest region out of it, and ends it unless it has been used since it was queued.
- * `corrections` bounds how often a region is queued again, because hits go on meanwhile. */
+/* Dequeues a queue's oldest region, and ends the region unless it has been used since it was
+ * queued. An idle region that has been used is queued again. `corrections` limits how often that
+ * happens, because concurrent hits could otherwise keep the caller looping. */
 static bool evict(rg_region *region, uint64_t *corrections, rg_chain *chain)
 {
     rg_dequeue(region);
@@ -283,7 +286,7 @@ static void enforce_limits(rg_region *newest, rg_chain *chain)
 {
     rg_registry *registry = newest->registry;
     uint64_t corrections = registry->regions.used;
-    /* Evict it first, so that no others are evicted to make room for it. */
+    /* Evict an oversized region first, so that no other regions are evicted to make room for it. */
     if (rg_is_too_large(newest))
         evict(newest, &(uint64_t){0}, chain);
     for (rg_region *region; (region = rg_oldest_over_limit(registry));)
@@ -302,8 +305,8 @@ void rg_settle(rg_region *region, uint64_t state, rg_chain *own, rg_chain *evict
         after_use(region, own);
         return;
     }
-    /* Another thread may have ended the region by now, and reused its slot. That is harmless, since
-     * the rest depends only on the slot's current state. */
+    /* Another thread may have ended the region by now, and reused its slot. That is harmless,
+     * because the code below depends only on the slot's current state. */
     state = mt_load(region->state);
     if ((state & (RG_REFERENCES | RG_NO_HITS | RG_FINAL | RG_REQUEUE)) == RG_REQUEUE) {
         atomic_fetch_and(&region->state, ~RG_REQUEUE);

@@ -1,19 +1,20 @@
-/* The state of a registry, which is free of Python.
+/* The state of a registry. Nothing here depends on Python.
  *
  * A "region" is one registration. A lease holds one "reference" to its region. A "keep" is the
  * caller's promise that some pages stay mapped. A "publication" is a region that stays open to
  * peers until the caller ends it. To "end" a region is to deregister it.
  *
- * Hits and releases take no lock (hit.h). Everything else is under `lock`, whose holder must not
- * call a registrar, a driver, Python or malloc. Nor may it call the cache, because the cache takes
- * `lock` while it holds its own, to report a free.
+ * Hits and releases take no lock (hit.h). Everything else runs under `lock`. A thread that holds
+ * `lock` must not call a registrar, a driver, Python or malloc. It must not call the cache either,
+ * because the cache takes `lock` to report a free while holding the cache's own mutex.
  *
  *     FREE -> PENDING -> SERVING -> RETIRED --+--------------+-> CLAIMED -> ENDING -> FREE
  *                                             +--> DEAD -----+                +-> ENDED
  *
- * The call that makes a region needless claims it, and deregisters it before it returns. A free or
- * a finalizer must not call the registrar, so it leaves the region DEAD, for the next call or the
- * registry's thread to claim.
+ * To "claim" a region is to take on the job of deregistering it. The call that makes a region
+ * unnecessary claims the region, and deregisters it before returning. A free or a finalizer must
+ * not call the registrar, so it leaves the region DEAD, for the next call or the registry's thread
+ * to claim.
  *
  * The files are layers, and each uses only those above it:
  *
@@ -39,8 +40,8 @@
 #define RG_REFERENCES 0xffffffffull
 #define RG_NO_HITS (1ull << 32) /* set in every phase but SERVING */
 #define RG_LOST (1ull << 33)    /* some or all of its pages are gone: see losses.h */
-#define RG_REQUEUE (1ull << 34) /* its last release must put it among the idle regions */
-#define RG_FINAL (1ull << 35)   /* its last release ends it, and no other thread may do so */
+#define RG_REQUEUE (1ull << 34) /* the last release must queue the region as idle */
+#define RG_FINAL (1ull << 35)   /* the last release ends the region; no other thread may */
 #define RG_GENERATION (1ull << 36)
 
 /* Access that a request needs or a region grants: the public access bits, and RG_MOST. */
@@ -58,10 +59,12 @@ typedef enum {
     RG_SERVING,
     RG_RETIRED, /* it has leases, and takes no new ones */
     RG_DEAD,    /* it waits for a call to claim it */
-    RG_CLAIMED, /* it waits for its turn in the call that has claimed it */
+    RG_CLAIMED, /* claimed by a call, which has not yet begun to deregister it */
     RG_ENDING,
     RG_ENDED, /* deregistered, but something still refers to its slot */
-    RG_STUCK, /* the registrar has failed to close its key, so it keeps its slot and its buffers */
+    /* deregistration failed and the key may still be open, so the region keeps its slot and
+     * buffers */
+    RG_STUCK,
     RG_PHASES
 } rg_phase;
 
@@ -79,14 +82,14 @@ typedef struct {
 
 typedef struct rg_region {
     /* What a hit needs, in one cache line. All fields down to `has_keys` are written before the
-     * region serves. Those that a hit reads before it has a reference are written with RG_SET. */
+     * region serves. Use RG_SET to write any field that a hit reads before taking its reference. */
     _Alignas(64) _Atomic uint64_t state;
     _Atomic uint64_t used; /* the time of its last hit */
     uint64_t first, last;  /* the bytes that it serves, which its guard covers */
     uint32_t lead;         /* bytes from the aligned start of the registration to `first` */
     uint8_t grants, tally;
-    uint8_t traits; /* of its guard, and RG_HAS_STREAMS */
-    bool published; /* until the publisher's release. The publisher has no reference. */
+    uint8_t traits; /* the guard's traits, plus RG_HAS_STREAMS */
+    bool published; /* true until the publisher, which holds no reference, releases the region */
     uint64_t id, handle_value;
     struct _object *handle;
 
@@ -96,18 +99,20 @@ typedef struct rg_region {
     struct _object *announced; /* the registry.Region that the callbacks receive */
     memtype_keys keys;
     struct memtype_registry *registry;
-    _Atomic bool has_keys; /* those of a registrar in Python are read when first asked for */
+    _Atomic bool has_keys; /* with a Python registrar, `keys` is read on first use */
 
     /* Under the lock. */
     uint8_t phase;
     bool registered, queued, indexed;
-    bool for_peers; /* a lease has asked for remote access, which `grants` may have anyway */
+    /* A lease has asked for remote access; `grants` may allow remote access even if none has. */
+    bool for_peers;
     _Atomic uint32_t observers; /* threads that are testing its guard without a reference */
     uint64_t keep_id;           /* the keep that covers it, or 0 */
     struct _object *buffers;    /* held from a release until the deregistration */
     mt_intervals losses;
-    rg_link link; /* in the list for its phase, or among its queue's arrivals */
-    /* In its set. A search reads this in many regions, so it must not straddle two cache lines. */
+    rg_link link; /* in the list for the region's phase, or in its queue's `arrivals` */
+    /* The region's node in its set. A search reads many of these nodes, so a node must not straddle
+     * two cache lines. */
     _Alignas(64) mt_interval place;
     union {
         mt_interval age; /* in a queue: `used`, as it was when it was queued */
@@ -115,13 +120,14 @@ typedef struct rg_region {
     };
     rg_link sweep;
 
-    /* The thread that has claimed it or is registering it. It alone uses the next two fields. */
+    /* The thread that has claimed the region or is registering it. Only that thread uses the next
+     * two fields. */
     uintptr_t thread;
     bool in_registrar;
     struct rg_region *next_in_call;
 
     struct {
-        _Atomic uint64_t asked; /* bytes of hits by arrays */
+        _Atomic uint64_t asked; /* bytes that hits have asked for through array objects */
         uint64_t credit, counted;
     } growth; /* see plan.c */
     rg_origin origin;
@@ -135,11 +141,12 @@ typedef struct rg_region {
 
 typedef struct {
     uint64_t regions, bytes;
-    uint64_t memory; /* what they would keep from being freed: for a GPU, whole allocations */
+    /* The bytes that the regions keep from being freed; on a GPU, whole allocations. */
+    uint64_t memory;
 } rg_amount;
 
-/* Idle regions in the order of `age`. Most are younger than all the rest when they arrive, so they
- * join a plain list. Only the others need sorting. */
+/* Idle regions, ordered by `age`. Most regions are the youngest in the queue when they arrive, so
+ * they are appended to `arrivals`. The rest go into `sorted`. */
 typedef struct {
     rg_link arrivals;
     mt_intervals sorted;
@@ -155,8 +162,8 @@ typedef struct {
 
 struct rg_call;
 
-/* The parts of a registry that are written in Python. The GIL is held. Where a function takes
- * `first`, the other regions follow through `next_in_call`. */
+/* The parts of a registry that are written in Python. The GIL is held. A parameter named `first` is
+ * the head of a list of regions linked through `next_in_call`. */
 typedef struct {
     bool (*register_regions)(rg_region *first, struct rg_call *call);
     bool (*announce)(rg_region *region, struct rg_call *call);          /* on_register */
@@ -171,27 +178,28 @@ typedef struct {
     bool holds_owner, keep_remote, background;
     bool thread_safe; /* a thread of ours may call the registrar */
     bool offers_keys;
-    /* The registrar lets local regions in one block of GPU memory share a registration, which
-     * lasts while any of them does. */
+    /* True if local regions in the same block of GPU memory share one registration. That
+     * registration lasts until the last of those regions ends. */
     bool shares_blocks;
     bool in_bulk;        /* many regions go to the registrar in one call */
     rg_amount most_idle; /* `memory` limits RG_PLAIN only */
-    /* A limit on the bytes in RG_PLAIN; the newest region stays in any case. */
+    /* A limit on the bytes in RG_PLAIN. The newest region is kept even if it exceeds this limit. */
     uint64_t most_locked;
 } rg_settings;
 
 typedef struct memtype_registry {
     /* Read by every hit. */
     const _Atomic uint64_t *event_count; /* the process's count of events that can end a guard */
-    /* The value of `event_count` when every event had last been applied. */
+    /* The value of `event_count` when this registry last caught up with all events. */
     _Atomic uint64_t seen_count;
     _Atomic uint64_t clock; /* moves at each miss: see rg_next_tick */
     _Atomic bool has_dead;  /* the next acquire must end dead regions */
     _Atomic bool closed;
     _Atomic uint64_t shortcut_mask, shortcut_multiplier; /* see rg_shortcut */
 
-    _Atomic uintptr_t home_thread; /* for a single-thread registrar: the one that last registered */
-    _Atomic uint8_t thread_state;  /* of the thread that ends dead regions */
+    /* The last thread that registered, if the registrar is single-threaded. */
+    _Atomic uintptr_t home_thread;
+    _Atomic uint8_t thread_state; /* of the thread that ends dead regions */
     uint64_t forks;
     memtype_cache *cache;
     struct _object *object;
@@ -208,10 +216,10 @@ typedef struct memtype_registry {
     mt_intervals sets[RG_SETS];
     rg_queue queues[RG_QUEUES];
     rg_link lists[RG_PHASES]; /* the regions in each phase but SERVING */
-    /* How many regions have begun to serve, and how many have been claimed. */
+    /* How many regions have ever started serving hits, and how many have ever been claimed. */
     uint64_t openings, claims;
     uint64_t published_memory;
-    struct { /* what can lose its memory without an event */
+    struct { /* regions and keeps whose memory can be freed without an event */
         rg_link regions, keeps;
         _Atomic uint64_t region_count, keep_count;
         _Atomic bool has_had_files;
@@ -234,7 +242,7 @@ typedef struct memtype_registry {
     } losses;
     struct rg_index {
         mt_table table;
-        uint64_t regions; /* that are serving, and so may be in it */
+        uint64_t regions; /* how many serving regions belong in this index */
     } indexes[RG_INDEXES];
     _Atomic(rg_region *) shortcuts[1 << RG_SHORTCUT_BITS];
     mt_counters hits;
@@ -262,8 +270,8 @@ mt_inline uint64_t rg_start(const rg_region *region) { return region->first - re
 
 mt_inline bool rg_is_remote(const rg_region *region) { return region->grants & RG_REMOTE_BITS; }
 
-/* Whether the registry was made before a fork that created this process. If so, do not even take
- * its lock: the thread that held it at the fork does not exist here. */
+/* Whether this process is a forked child of the one that made the registry. If so, do not even take
+ * the registry's lock: the thread that held the lock at the fork does not exist in the child. */
 mt_inline bool rg_is_inherited(const rg_registry *registry) { return registry->forks != rg_forks; }
 
 mt_inline bool rg_may_call_here(rg_registry *registry)
@@ -272,7 +280,7 @@ mt_inline bool rg_may_call_here(rg_registry *registry)
     return !home || home == mt_thread_identity();
 }
 
-/* Whether each byte can have only one registration. That one then serves every kind of access. */
+/* Whether each byte can have only one registration, which must then serve every kind of access. */
 mt_inline bool rg_forbids_overlap(const rg_registry *registry)
 {
     return registry->registrar.flags & MEMTYPE_NO_OVERLAP;
@@ -306,8 +314,9 @@ mt_inline rg_span rg_aligned(const rg_registry *registry, rg_span span)
 }
 
 /* A logical clock that orders regions for eviction. A miss advances the shared clock by a large
- * step, and each thread counts its own hits on top of that. So hits on different threads write no
- * common cache line. The price is that their order between two misses is only approximate. */
+ * step, and each thread counts its own hits on top of the shared value. So hits on different
+ * threads write no common cache line. The price is that, between two misses, the order of hits on
+ * different threads is only approximate. */
 mt_inline uint64_t rg_next_tick(rg_registry *registry, const mt_lane *lane)
 {
     uint64_t clock = mt_load(registry->clock);

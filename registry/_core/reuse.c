@@ -19,8 +19,8 @@ static uint64_t live_up_to(const rg_reuse *reuse, uint32_t place)
     return sum;
 }
 
-/* The link in a hash chain that holds this range's place in the ring, or the 0 that ends the
- * chain. */
+/* Returns the link in a hash chain that holds this range's position in the ring. If the range is
+ * absent, returns the chain's last link, which holds 0. */
 static uint32_t *find(rg_reuse *reuse, uint64_t address, uint64_t nbytes)
 {
     uint32_t *link = &reuse->by_hash[hash(address, nbytes) % RG_EVICTED];
@@ -85,7 +85,7 @@ bool rg_reuse_registered(rg_reuse *reuse, uint64_t address, uint64_t nbytes, uin
         return false;
     uint32_t newest = (uint32_t)((reuse->evictions - 1) % RG_EVICTED) + 1;
     uint64_t later = live_up_to(reuse, newest) - live_up_to(reuse, *link);
-    if (newest < *link) /* the ring has wrapped between the two */
+    if (newest < *link) /* the ring has wrapped between this range and the newest */
         later += reuse->live;
     count(reuse, rounded_up(regions + later),
           rounded_up(bytes + later * (reuse->live_bytes / reuse->live)));

@@ -1,7 +1,7 @@
-/* Works out which limits would have turned misses into hits. It remembers the latest evicted
- * ranges. When one is registered again, it records the limits that would have kept it: room for
- * what is registered now, and for the ranges evicted after it. The registry's lock is held. A
- * zeroed rg_reuse needs no other initialization. */
+/* Works out which limits would have turned misses into hits, by remembering the most recently
+ * evicted ranges. When an evicted range is registered again, this module records the limits that
+ * would have prevented the eviction: room for what is registered now, plus the ranges evicted
+ * later. The registry's lock is held. A zeroed rg_reuse needs no other initialization. */
 #ifndef RG_REUSE_H
 #define RG_REUSE_H
 
@@ -19,7 +19,8 @@ typedef struct {
     uint64_t evictions, live, live_bytes;
     unsigned row_count;
     rg_reuse_row rows[2 * RG_REUSE_ROWS]; /* a hash table */
-    /* A ring of evicted ranges, numbered from 1. nbytes is 0 once one has been registered again. */
+    /* A ring of evicted ranges, numbered from 1. nbytes is 0 once a range has been registered
+     * again. */
     struct {
         uint64_t address, nbytes;
         uint32_t same_hash;
@@ -29,7 +30,8 @@ typedef struct {
 } rg_reuse;
 
 void rg_reuse_evicted(rg_reuse *reuse, uint64_t address, uint64_t nbytes);
-/* `regions` and `bytes` are what is registered now, this range included. True if it was evicted. */
+/* `regions` and `bytes` are what is registered now, this range included. Returns true if this range
+ * had been evicted. */
 bool rg_reuse_registered(rg_reuse *reuse, uint64_t address, uint64_t nbytes, uint64_t regions,
                          uint64_t bytes);
 

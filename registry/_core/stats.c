@@ -132,7 +132,7 @@ void rg_count_miss(rg_registry *registry, rg_region *region, unsigned tally, uns
 
 /* Held leases */
 
-/* The miss that is making a region holds a reference too, which is no lease yet. */
+/* The miss that is making a region holds a reference too, but that reference is not yet a lease. */
 static uint64_t leases_on(const rg_region *region)
 {
     if (region->phase == RG_FREE || !region->origin.seen)
@@ -188,8 +188,8 @@ void rg_count_abandoned(rg_registry *registry)
 
 void rg_before_collecting(rg_registry *registry)
 {
-    /* The collector drops leases in bursts. Counting once, at the start of a burst, covers them
-     * all. */
+    /* The collector drops leases in bursts. Counting once, at the start of a burst, covers every
+     * lease in the burst. */
     uint64_t now = mt_now();
     rg_lock(registry);
     if (now >= registry->stats.causes.next_leak_count) {

@@ -1,5 +1,5 @@
-/* Updates a registry's statistics. They only observe: no decision depends on them. The registry's
- * lock is held unless it says otherwise. */
+/* Updates a registry's statistics. No decision depends on the statistics. The registry's lock is
+ * held unless a function's comment says otherwise. */
 #ifndef RG_STATS_H
 #define RG_STATS_H
 
@@ -9,14 +9,16 @@
 unsigned rg_tally(rg_registry *registry, const mt_answer *answer);
 
 void rg_count_registration(rg_region *region);
-/* `in_all` includes the callbacks. It is added to the cost of the miss that made the region. */
+/* `in_all` is the time including the callbacks, and is added to the cost of the miss that made the
+ * region. */
 void rg_count_deregistration(rg_region *region, uint64_t in_registrar, uint64_t in_all);
 void rg_count_eviction(rg_region *region);
 void rg_count_uncached(rg_registry *registry, const char *reason);
 
 /* Records that a cached region has stopped serving: its memory was freed, or it was dropped. */
 void rg_count_loss(rg_region *region, bool freed);
-/* Why a new region that will be cached was not there. `merged`: it has replaced smaller ones. */
+/* The cause of the miss that made this cacheable region. `merged` is true if the region has
+ * replaced smaller regions. */
 rg_cause rg_cause_of(rg_region *region, bool merged);
 /* `region` is NULL if the miss failed. */
 void rg_count_miss(rg_registry *registry, rg_region *region, unsigned tally, unsigned caller,
@@ -25,8 +27,10 @@ void rg_count_miss(rg_registry *registry, rg_region *region, unsigned tally, uns
 /* Counts the held leases into `causes.now`. It reads the regions' references, so hits and releases
  * do no counting of their own. */
 void rg_count_holders(rg_registry *registry);
-/* Call this before ending leases that nobody released, or a dump at exit would not see them. */
+/* Call this before ending leases that nobody released, so that a statistics dump at exit still
+ * shows those leases. */
 void rg_count_abandoned(rg_registry *registry);
-void rg_before_collecting(rg_registry *registry); /* the same; lock not held */
+/* Calls rg_count_abandoned at a limited rate; call it without the lock. */
+void rg_before_collecting(rg_registry *registry);
 
 #endif

@@ -43,15 +43,15 @@ void rg_take_back(PyObject *leases, PyCFunction exit)
     if (result) {
         Py_DECREF(result);
         PyErr_Restore(type, value, traceback);
-    } else { /* an interrupt, or a failure to deregister, matters more */
+    } else { /* an interrupt or a failure to deregister outranks the earlier exception */
         Py_XDECREF(type);
         Py_XDECREF(value);
         Py_XDECREF(traceback);
     }
 }
 
-/* Returns the lease once the work on its memory is done. The wait comes last, so that a
- * registration runs beside that work. `buffer` is NULL for a bare address. */
+/* Returns the lease once the GPU work queued on its memory is done. The wait comes last, so that
+ * the registration overlaps with the GPU work. `buffer` is NULL for a bare address. */
 static PyObject *after_work(Lease *lease, const mt_buffer *buffer, PyObject *wait, how way)
 {
     mt_waiter waiter;

@@ -1,4 +1,4 @@
-/* From what a caller has passed to a request for the core. */
+/* Converts a Python caller's arguments into a request for the core. */
 #include "binding.h"
 #include "python/numbers.h"
 #include "ranges/clock.h"
@@ -100,8 +100,8 @@ bool rg_apply(Base *base, rg_wanted *wanted, const rg_options *options)
 
 /* What else a miss needs to know */
 
-/* Reads the bounds of the object that a view is cut from. It leaves them unset if they are not
- * known. */
+/* Reads the bounds of the object that a view is cut from. Unknown bounds leave *start and *end
+ * unchanged. */
 static bool read_bounds(const rg_wanted *wanted, uint64_t *start, uint64_t *end)
 {
     mt_range whole;
@@ -130,7 +130,7 @@ static bool find_owner(rg_registry *registry, rg_request *request, const rg_want
     if ((may_widen || registry->settings.holds_owner) && wanted->object &&
         !read_bounds(wanted, &start, &end))
         return false;
-    /* An extension may give an array any object as its base. */
+    /* Check the bounds, because an extension may give an array any object as its base. */
     bool contains = start <= request->first && request->last < end;
     request->owner =
         contains ? (rg_span){start, end - 1} : (rg_span){request->first, request->last};

@@ -25,7 +25,8 @@ static PyObject *base_attach(Base *self, PyObject *args)
     }
     if (!native || has_callbacks)
         registry->python = &rg_python_parts;
-    /* A callback may use the registry, and must not find other regions half made or half ended. */
+    /* Callbacks rule out bulk calls: a callback may use the registry, and must not find other
+     * regions half made or half ended. */
     registry->settings.in_bulk = takes_many && !has_callbacks;
     registry->settings.offers_keys = native || PyObject_HasAttrString(registrar, "keys");
     registry->settings.shares_blocks = PyObject_HasAttrString(registrar, "_shares_blocks");
@@ -39,8 +40,8 @@ static PyObject *base_attach(Base *self, PyObject *args)
     return Py_NewRef(Py_None);
 }
 
-/* Where a method takes `asked`, False means that the user did not ask for it. Then a closed
- * registry is no error, and a failure to deregister is logged. */
+/* Where a method takes `asked`, False means that the user did not request the operation. Then a
+ * closed registry is not an error, and a failure to deregister is logged. */
 
 static PyObject *base_invalidate(Base *self, PyObject *args)
 {
@@ -100,8 +101,8 @@ static PyObject *base_end_dead(Base *self, PyObject *search)
     return outcome(&call);
 }
 
-/* Enters Python the way a C thread does. The interpreter's exit then waits for the current turn,
- * and no further turn starts. */
+/* Runs one pass of the registry's thread. The pass enters Python the way a C thread does, so that
+ * the interpreter's exit waits for the current pass, and no further pass starts. */
 static PyObject *base_take_turn(Base *self, PyObject *search)
 {
     mt_gil gil;
@@ -132,8 +133,8 @@ static PyObject *base_close(Base *self, PyObject *Py_UNUSED(unused))
 
 /* Garbage collection */
 
-/* How many slots may hold Python objects. A registry with no part in Python has none, and other
- * threads may be changing its regions without the GIL. */
+/* How many slots may hold Python objects. A registry with no part in Python has no such slots. Its
+ * slots must not be read, because other threads may be changing them without the GIL. */
 static uint32_t slots_with_objects(Base *self)
 {
     return self->registry && self->registry->python ? self->registry->regions.used : 0;
@@ -143,7 +144,8 @@ static int base_traverse(Base *self, visitproc visit, void *arg)
 {
     /* The registrar and its handles must not be finalized before the registry is closed, so they
      * are hidden from the collector until then. The exception is a registrar that owns its
-     * registry, as after `self.registry = Registry(self)`, which hiding would leak. */
+     * registry, as after `self.registry = Registry(self)`. Hiding such a registrar would leak the
+     * cycle. */
     if (self->registry && (mt_load(self->registry->closed) ||
                            rg_reaches(self->registrar, (PyObject *)self) == RG_REACHES)) {
         for (uint32_t slot = slots_with_objects(self); slot; slot--) {
@@ -158,8 +160,9 @@ static int base_traverse(Base *self, visitproc visit, void *arg)
     return 0;
 }
 
-/* There is no tp_clear: a cycle through a registrar or a callback has other links to break. The
- * buffers of a region that failed to end are never let go, since its key may still be open. */
+/* There is no tp_clear, because the collector can break a cycle through a registrar or a callback
+ * at another link. If a region's deregistration failed, its buffers are never released, because its
+ * key may still be open. */
 static void base_dealloc(Base *self)
 {
     PyObject_GC_UnTrack(self);
@@ -193,7 +196,7 @@ ATTACHED(base_end_dead)
 ATTACHED(base_close)
 ATTACHED(rg_remote_handles)
 
-/* The public ones come first: see module.c. */
+/* The public methods must come first: see module.c. */
 PyMethodDef rg_base_methods[] = {
     {"acquire", RG_METHOD(rg_acquire_from_python), METH_FASTCALL | METH_KEYWORDS,
      "acquire" SIGNATURE "A Lease on a registration of a buffer, or of `nbytes` at an address.\n\n"

@@ -26,7 +26,8 @@ static bool is_table_of_words(const Py_buffer *table)
            strchr("QLql", format[0]) && format[0] && !format[1] && PY_LITTLE_ENDIAN;
 }
 
-/* Returns false if any number has its top bit set. If none has, no row is negative or wraps. */
+/* Copies the table into `rows`. Returns false if any number has its top bit set. A true result
+ * means that no row is negative or wraps. */
 static bool copy_rows(const Py_buffer *table, size_t count, memtype_range *rows)
 {
     const char *from = table->buf;
@@ -112,7 +113,8 @@ static Batch *read_pairs(Base *base, PyObject *list, const rg_options *options)
         return NULL;
     rg_wanted wanted = {0};
     Batch *self = rg_apply(base, &wanted, options) ? rg_new_batch(base, (size_t)count) : NULL;
-    /* Making the batch may have run Python, which can change the list. The loop runs none. */
+    /* Making the batch may have run Python code, which can change the list. The loop below runs no
+     * Python code. */
     bool plain = self && PyList_Size(list) == count;
     for (Py_ssize_t i = 0; plain && i < count; i++) {
         PyObject *pair = PyList_GetItem(list, i);
@@ -140,7 +142,7 @@ static bool read_item(Base *base, PyObject *item, const rg_options *options, rg_
     PyObject *target = PySequence_GetItem(item, 0);
     PyObject *nbytes = target ? PySequence_GetItem(item, 1) : NULL;
     bool read = nbytes && rg_locate(target, nbytes, out) && rg_apply(base, out, options);
-    Py_XDECREF(target); /* if it is a buffer, `item` still holds it */
+    Py_XDECREF(target); /* if `target` is a buffer, `item` still holds it */
     Py_XDECREF(nbytes);
     return read;
 }
@@ -156,7 +158,8 @@ static Batch *read_list(Base *base, PyObject *items, PyObject *names, const rg_o
         rg_wanted wanted = {0};
         PyObject *item = PyList_GetItem(items, (Py_ssize_t)i);
         bool read = true;
-        if (PyList_Check(item)) /* copy it to a tuple, so that the caller cannot drop its buffer */
+        /* Copy the row to a tuple, so that the caller cannot drop its buffer. */
+        if (PyList_Check(item))
             read = (item = PyList_AsTuple(item)) && !PyList_SetItem(items, (Py_ssize_t)i, item);
         read = read && read_item(base, item, options, &wanted);
         if (read) {
@@ -173,7 +176,7 @@ static Batch *read_list(Base *base, PyObject *items, PyObject *names, const rg_o
 
 /* Acquiring */
 
-/* Moves the core's groups into the batch. If memory runs out, it releases them. */
+/* Moves the core's groups into the batch. If memory runs out, releases the groups instead. */
 static bool take_groups(Batch *self, const rg_group *groups, size_t count)
 {
     self->groups = PyMem_Malloc((count + 1) * sizeof *self->groups);

@@ -52,8 +52,8 @@ static PyObject *batch_item(Batch *self, Py_ssize_t i)
         return PyErr_NoMemory();
     if (self->leases[i])
         return Py_NewRef(self->leases[i]);
-    /* Make the Lease first, and move the row's hold to it afterwards: making it can run Python
-     * code, which may use this batch. */
+    /* Make the Lease first, and move the row's hold to the Lease afterwards. Allocating the Lease
+     * can run Python code, which may use this batch. */
     const memtype_range *row = &self->rows[i];
     Lease *lease = rg_lease_new(self->base, NULL, self->role, row->address, row->nbytes, NULL);
     if (!lease || self->leases[i]) {
@@ -148,12 +148,14 @@ static PyObject *batch_run_starts(Batch *self, PyObject *Py_UNUSED(unused))
     return bytes;
 }
 
-/* Validity. Each step can run Python, so another thread may release the batch between any two. */
+/* Validity. Each step can run Python, so another thread may release the batch between any two
+ * steps. */
 
 #define REMEMBERED 64
 
-/* `whole` remembers regions that were valid from end to end. A model's rows go back and forth
- * between a few regions, and a test asks the driver about each of a region's chunks. */
+/* `whole` remembers regions already found valid from end to end, to avoid testing them again. The
+ * rows of a model's weights alternate between a few regions, and each test asks the driver about
+ * every chunk of a region. */
 static bool is_group_valid(Batch *self, Group *group, rg_region *whole[REMEMBERED])
 {
     rg_region *region = group->region;
@@ -230,7 +232,8 @@ static void drop_owners(Batch *self)
     Py_CLEAR(self->items);
 }
 
-/* Releases the rows that have not become Lease objects and, with a `call`, the others too. */
+/* Releases the rows that have not become Lease objects. If `call` is not NULL, releases the Lease
+ * objects too. */
 static void release_rows(Batch *self, rg_call *call)
 {
     self->released = true;
@@ -301,8 +304,8 @@ static int batch_traverse(Batch *self, visitproc visit, void *arg)
     return 0;
 }
 
-/* Releases the batch for the garbage collector, as for a Lease. It records the first row that was
- * still held. */
+/* Releases the batch for the garbage collector, as lease.c does for a Lease. Records in `collected`
+ * the first row that was still held. */
 static void collect(Batch *self)
 {
     Group *group = self->groups;

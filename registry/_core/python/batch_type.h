@@ -4,7 +4,7 @@
 
 #include "binding.h"
 
-/* An rg_group, with what Python needs besides. */
+/* An rg_group, plus the fields that the Python binding needs. */
 typedef struct {
     size_t end;
     rg_region *region;
@@ -23,8 +23,9 @@ typedef struct {
     memtype_range collected;
     memtype_range *rows;
     Group *groups;
-    rg_wanted *wanted; /* for each row, if a list was given: it holds the owners */
-    /* Without a list: what all rows need, and the buffer that they are segments of, if any. */
+    rg_wanted *wanted; /* one for each row, holding the row's owner; NULL unless a list was given */
+    /* Used when no list was given: the access that all rows need, and the buffer that the rows are
+     * segments of, if any. */
     rg_wanted source;
     PyObject *items;   /* holds each `wanted.object`, until the rows are acquired */
     PyObject **leases; /* NULL, or for each row NULL or the Lease that it has become */

@@ -19,8 +19,8 @@
 
 #define RG_METHOD(function) ((PyCFunction)(void (*)(void))(function))
 
-/* core_type.c. It owns the rg_registry, and refers to nothing of the user's but the cache. So dumps
- * and the registry's thread can hold it without keeping the Registry alive. */
+/* core_type.c. A Core owns the rg_registry, and refers to no user object except the cache. So
+ * statistics dumps and the registry's thread can hold a Core without keeping the Registry alive. */
 typedef struct {
     PyObject_HEAD
     rg_registry *registry;
@@ -44,7 +44,7 @@ typedef struct {
     PyObject *write_holds; /* NULL, or the registrar's dict: see rg_hand_over */
 } Base;
 
-/* What a lease can still tell of its region once it is released. */
+/* A copy of a region's details, which a lease can still report after its release. */
 typedef struct {
     uint64_t id, handle_value, start, nbytes;
     mt_answer answer;
@@ -73,10 +73,10 @@ typedef struct {
     uint64_t address, nbytes;
     uint8_t role;
     bool held, released_by_batch;
-    bool can_move, moved; /* whether the owner can replace its memory, and whether it has */
-    bool is_segment;      /* it has only a part of its owner's bytes */
+    bool can_move, moved; /* whether the owner can replace its memory, and whether it has done so */
+    bool is_segment;      /* the lease covers only part of its owner's bytes */
     bool finalized;       /* by the garbage collector */
-    bool collected;       /* the collector has released it, and `release` has not been called */
+    bool collected;       /* the collector has released the lease, and `release` was not called */
     rg_record record;
 } Lease;
 
@@ -85,7 +85,8 @@ typedef struct {
 Lease *rg_lease_new(Base *base, rg_region *region, rg_role role, uint64_t address, uint64_t nbytes,
                     PyObject *owner);
 int rg_lease_is_valid(Lease *lease); /* -1 leaves an exception set */
-/* A release has three steps, so that many can share the second, rg_finish. */
+/* A release has three steps: let go of the region, call rg_finish, and drop the owner. The steps
+ * are separate so that many releases can share one rg_finish. */
 bool rg_let_go(rg_region *region, rg_role role, size_t count, bool has_buffer, rg_call *call);
 bool rg_lease_let_go(Lease *lease, rg_call *call);
 void rg_lease_drop_owner(Lease *lease);
@@ -99,17 +100,19 @@ PyObject *rg_remote_handles(Base *self, PyObject *unused);
 
 /* holding.c */
 
-/* Call this after a release and its rg_finish. If the region is to end but is still registered, it
- * holds `owner` until then. If the registrar's `_write_holds` has a dict for the region's handle,
- * that holds it too. False if neither wants it. */
+/* Call this after a release and its rg_finish. If the region is due to end but is still registered,
+ * the region holds `owner` until the deregistration. If the registrar's `_write_holds` has a dict
+ * for the region's handle, that dict holds `owner` too. Returns false if neither needs `owner`. */
 bool rg_hand_over(Base *base, rg_region *region, const rg_record *record, rg_role role,
                   memtype_range range, PyObject *owner);
 
-/* Whether one object refers to another, as far as a short search can tell. It runs no Python. */
+/* Whether one object refers to another, as far as a short search can tell. The search runs no
+ * Python code. */
 typedef enum { RG_CANNOT_REACH, RG_MAY_REACH, RG_REACHES } rg_reach;
 rg_reach rg_reaches(PyObject *from, PyObject *to);
 
-/* context.c: replaces a method of Lease that ignores its arguments. */
+/* context.c: replaces the Lease method `name` with one that is cheaper to call. `function` must
+ * ignore its arguments. */
 bool rg_bind_cheaply(const char *name, PyCFunction function);
 
 /* arguments.c */
@@ -128,9 +131,9 @@ typedef struct {
 
 #define RG_NOTHING_THERE "there is nothing to register in 0 bytes: leave empty buffers out"
 
-/* Reads a buffer, or an address and a length. It may be empty. */
+/* Reads a buffer, or an address and a length. The range may be empty. */
 bool rg_locate(PyObject *target, PyObject *nbytes, rg_wanted *out);
-/* Applies the options to it, and refuses what cannot be leased that way. */
+/* Applies the options to `wanted`. Raises if the buffer cannot be leased with those options. */
 bool rg_apply(Base *base, rg_wanted *wanted, const rg_options *options);
 bool rg_require_remote(unsigned needs); /* for a publication */
 
@@ -160,7 +163,8 @@ PyObject *rg_acquire_from_python(Base *self, PyObject *const *args, Py_ssize_t c
 PyObject *rg_try_from_python(Base *self, PyObject *const *args, Py_ssize_t count, PyObject *names);
 PyObject *rg_publish_from_python(Base *self, PyObject *args);
 void rg_count_wait(rg_registry *registry, const mt_waiter *waiter);
-/* Releases a lease or a batch that the caller will not get, and keeps the exception that is set. */
+/* Releases a lease or a batch that will not be returned to the caller. Preserves the current
+ * exception. */
 void rg_take_back(PyObject *leases, PyCFunction exit);
 
 /* batch_acquire.c, keep_type.c */
@@ -172,11 +176,12 @@ extern const rg_python rg_python_parts;
 extern const rg_interpreter rg_interpreter_services;
 bool rg_read_keys(rg_region *region);
 
-/* failures.c: between exceptions and a call's failure. */
+/* failures.c: converts between Python exceptions and a call's rg_failure. */
 bool rg_note_interrupt(rg_call *call); /* takes the exception that is set; returns false */
-/* Takes the exception that is set. Returns it, borrowed, if it has become the call's failure. */
+/* Clears the current exception. If that exception becomes the call's failure, returns a borrowed
+ * reference to it. */
 PyObject *rg_take_failure(rg_call *call);
-/* Its errno if the registrar ran out of resources; otherwise EIO. */
+/* The exception's errno if the registrar ran out of resources; otherwise EIO. */
 int rg_errno_of(PyObject *error);
 PyObject *rg_exception_for(rg_failure *failure);
 bool rg_raise(rg_call *call); /* returns false */

@@ -1,4 +1,5 @@
-/* Hands the causes of misses and the held leases to Python, and asks Python who called a miss. */
+/* Hands the causes of misses and the held leases to Python, and asks Python which call stack caused
+ * a miss. */
 #include "binding.h"
 
 bool rg_find_caller(Core *core, unsigned *out)
@@ -19,7 +20,7 @@ PyObject *rg_name_callers(Core *self, PyObject *function)
     return PyLong_FromLong(RG_CALLERS);
 }
 
-/* Takes over `row`. On a failure the list is dropped. */
+/* Appends `row` and steals its reference. On failure, drops the list and returns NULL. */
 static PyObject *with_row(PyObject *list, PyObject *row)
 {
     if (!row || PyList_Append(list, row))

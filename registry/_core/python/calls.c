@@ -97,8 +97,7 @@ static bool read_handle_value(rg_region *region)
     Py_XDECREF(number);
     if (!PyErr_Occurred())
         region->handle_value = value;
-    else if (PyErr_ExceptionMatches(
-                 PyExc_Exception)) /* it does not fit, or is no integer after all */
+    else if (PyErr_ExceptionMatches(PyExc_Exception)) /* not an integer that fits in 64 bits */
         PyErr_Clear();
     return !PyErr_Occurred();
 }
@@ -127,15 +126,16 @@ static bool announce(rg_region *region, rg_call *call)
     return rg_fail(call, 0, "on_register raised an error");
 }
 
-#define MOST_INTERRUPTS 64 /* a bound, because a RecursionError would come back for ever */
+#define MOST_INTERRUPTS 64 /* a limit, because a RecursionError would recur for ever */
 
-/* Handles pending signals now, and the interrupts that earlier calls from C have put off (see
- * mt_drop_or_put_off). Otherwise they would be raised at the first line of the Python function that
- * is called next, and skip that whole function.
+/* Handles pending signals now, along with the interrupts that earlier calls from C have postponed
+ * (see mt_drop_or_put_off). Otherwise such an exception would be raised at the first line of the
+ * next Python function called, and that whole function would be skipped.
  *
- * Calling an empty function raises what was put off. Py_MakePendingCalls would too, but it always
- * takes a lock that the SIGTERM handler for dumps needs. Signals are checked last, because one may
- * come while that call lends the GIL to another thread. */
+ * Calling an empty function raises the postponed exceptions. Py_MakePendingCalls would raise them
+ * too, but it always takes a lock that the SIGTERM handler for statistics dumps needs. Signals are
+ * checked last, because a signal may arrive while the empty function has yielded the GIL to another
+ * thread. */
 static void handle_signals(rg_call *call)
 {
     for (int tries = 0; tries < MOST_INTERRUPTS; tries++) {
@@ -174,7 +174,7 @@ static bool deregister_regions(rg_region *first, rg_call *call)
     }
     PyObject *registrar = base_of(first)->registrar;
     PyObject *handles = first->next_in_call ? list_of(first, true) : NULL;
-    PyErr_Clear(); /* without memory for the list, they go one by one */
+    PyErr_Clear(); /* if there is no memory for the list, deregister the regions one by one */
     bool done = true;
     for (rg_region *region = first; !handles && region; region = region->next_in_call) {
         handle_signals(call);
@@ -203,7 +203,8 @@ bool rg_read_keys(rg_region *region)
     PyObject *fields = result ? PySequence_Tuple(result) : NULL;
     bool done = fields && PyArg_ParseTuple(fields, "IIk;keys() must give (lkey, rkey, address)",
                                            &keys.lkey, &keys.rkey, &keys.address);
-    if (done && !mt_load(region->has_keys)) { /* else another thread may be reading them */
+    if (done && !mt_load(region->has_keys)) {
+        /* Once `has_keys` is set, another thread may be reading the keys. */
         region->keys = keys;
         mt_store(region->has_keys, true);
     }
@@ -222,7 +223,7 @@ static void forget(rg_region *region, bool handle_too)
 const rg_python rg_python_parts = {register_regions, announce, withdraw, deregister_regions,
                                    forget};
 
-/* What any registry needs of the interpreter */
+/* The interpreter services that every registry needs */
 
 static void *release_gil(void) { return PyEval_SaveThread(); }
 static void restore_gil(void *thread_state) { PyEval_RestoreThread(thread_state); }
@@ -230,9 +231,10 @@ static void restore_gil(void *thread_state) { PyEval_RestoreThread(thread_state)
 static bool sleep_without_gil(rg_registry *registry, uint64_t wakes, rg_call *call)
 {
     const uint64_t between_signal_checks = 20 * MT_MILLISECOND;
-    if (!Py_IsInitialized()) /* Python has ended the other threads, wherever they were */
+    if (!Py_IsInitialized()) /* Python has shut down, so the awaited threads may never finish */
         return false;
-    if (!PyGILState_GetThisThreadState()) { /* a thread of C's own, which cannot have the GIL */
+    if (!PyGILState_GetThisThreadState()) {
+        /* A thread that Python does not know cannot hold the GIL. */
         rg_sleep(registry, wakes, between_signal_checks);
         return true;
     }

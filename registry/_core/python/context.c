@@ -4,7 +4,8 @@
 
 typedef struct {
     PyObject_HEAD
-    /* In a bound method, the lease; in a descriptor, the ordinary descriptor that it replaces. */
+    /* For a bound method, the lease. For a descriptor, the ordinary descriptor that this one
+     * replaces. */
     PyObject *held;
     PyCFunction function;
 } Method;
@@ -28,7 +29,8 @@ static PyObject *new_method(PyObject *held, PyCFunction function)
 
 static PyObject *method_bind(Method *self, PyObject *instance, PyObject *Py_UNUSED(owner))
 {
-    if (Py_IS_TYPE(self->held, rg_lease_type)) /* bound already, and stored in some class */
+    /* The method is already bound, and has been stored as a class attribute. */
+    if (Py_IS_TYPE(self->held, rg_lease_type))
         return Py_NewRef((PyObject *)self);
     return instance && Py_IS_TYPE(instance, rg_lease_type) ? new_method(instance, self->function)
                                                            : Py_NewRef(self->held);

@@ -1,5 +1,5 @@
-/* A rg_registry as a Python object: making it, and reading its counters. Only this package calls
- * it, with arguments that are already checked. */
+/* Core, the Python object that wraps an rg_registry: its constructor and its counters. Only this
+ * package uses Core, and it passes arguments that are already checked. */
 #include "binding.h"
 #include "python/tallies.h"
 
@@ -135,8 +135,8 @@ static PyObject *core_callable_here(Core *self, void *Py_UNUSED(closure))
 
 static void core_dealloc(Core *self)
 {
-    /* A registry inherited through a fork never releases its guards, so their cache must stay alive
-     * too. */
+    /* A registry inherited through a fork never releases its guards, so the cache that owns the
+     * guards must stay alive too. */
     bool inherited = self->registry && rg_is_inherited(self->registry);
     if (self->registry)
         rg_free(self->registry);

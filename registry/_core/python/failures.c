@@ -13,8 +13,8 @@ static bool keep_as_interrupt(rg_call *call, PyObject *error)
 
 bool rg_note_interrupt(rg_call *call) { return keep_as_interrupt(call, mt_fetch_error()); }
 
-/* An exception from a signal handler is meant for the program, whatever its class. It must not be
- * taken for the registrar's, and then be logged or retried. */
+/* An exception from a signal handler is meant for the program, whatever its class. Do not mistake
+ * it for a registrar's error, which would be logged or retried. */
 PyObject *rg_take_failure(rg_call *call)
 {
     if (!PyErr_ExceptionMatches(PyExc_Exception))
@@ -54,8 +54,8 @@ int rg_errno_of(PyObject *error)
     return code;
 }
 
-/* Makes the exception for a failure, and takes over the failure's object. If it returns NULL, a
- * different exception is set. */
+/* Makes the exception for a failure, and takes ownership of the failure's object. On error, returns
+ * NULL with a different exception set. */
 PyObject *rg_exception_for(rg_failure *failure)
 {
     PyObject *object = failure->object;

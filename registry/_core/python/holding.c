@@ -32,7 +32,8 @@ static bool add_buffer(rg_region *region, uint64_t id, memtype_range range, PyOb
         Py_XDECREF(fresh);
     if (!key || !fresh ||
         (buffers && !PyDict_GetItem(buffers, key) && PyDict_SetItem(buffers, key, owner)))
-        Py_INCREF(owner); /* out of memory: a leak is safer than an open key on freed memory */
+        /* Out of memory: leaking the buffer is safer than leaving a key open on freed memory. */
+        Py_INCREF(owner);
     Py_XDECREF(key);
     return buffers;
 }
@@ -44,7 +45,7 @@ bool rg_hand_over(Base *base, rg_region *region, const rg_record *record, rg_rol
         return false;
     PyObject *type, *value, *traceback; /* a deallocation may come while an exception is set */
     PyErr_Fetch(&type, &value, &traceback);
-    /* A publication's own buffer covers the leases on it. */
+    /* A lease on a publication needs no hold, because the publication holds the buffer. */
     bool is_covered =
         base->write_holds && role != RG_PUBLISHES && is_publication(region, record->id);
     bool held = !is_covered && hold_for_late_writes(base, record, range, owner);
@@ -60,7 +61,8 @@ typedef struct {
     bool is_complete;
 } search;
 
-/* Returns nonzero to stop the search: 1 on finding the object. */
+/* Returns 1 on finding the wanted object, or -1 when the budget runs out. Either stops the
+ * search. */
 static int look_in(PyObject *object, void *argument)
 {
     search *state = argument;
@@ -71,7 +73,7 @@ static int look_in(PyObject *object, void *argument)
     if (!PyObject_GC_IsTracked(object) || PyType_Check(object) || PyModule_Check(object))
         return 0;
     if (!state->depth ||
-        /* Skip a registry, whose own traversal runs this search. */
+        /* Skip a registry, because traversing one would start this search again. */
         PyObject_TypeCheck(object, rg_base_type))
         return state->is_complete = false, 0;
     state->depth--;
@@ -83,8 +85,8 @@ static int look_in(PyObject *object, void *argument)
 
 rg_reach rg_reaches(PyObject *from, PyObject *to)
 {
-    /* One level at a time, so that a large attribute does not use up the budget for its siblings.
-     */
+    /* Deepen the search one level at a time, so that one large attribute cannot use up the budget
+     * before its siblings are visited. */
     for (int depth = 2; depth <= 5; depth++) {
         search state = {to, depth, 2000, true};
         int stop = look_in(from, &state);

@@ -1,5 +1,5 @@
-/* A rg_keep as a Python object, inside a registry.Keep. It holds the buffer, and ends when dropped.
- */
+/* An rg_keep as a Python object, inside a registry.Keep. The object holds the buffer, and ends the
+ * keep when it is freed. */
 #include "binding.h"
 
 typedef struct {
@@ -34,14 +34,15 @@ PyObject *rg_keep_from_python(Base *base, PyObject *args)
     return (PyObject *)self;
 }
 
-/* Ends the keep. Regions that outlast it take over its buffer. `call` is NULL in a finalizer. */
+/* Ends the keep. Regions that outlast the keep go on holding its buffer. `call` is NULL in a
+ * finalizer. */
 static void end(Keep *self, rg_call *call)
 {
     rg_keep *keep = self->keep;
     if (keep && !rg_is_inherited(self->core->registry)) {
         self->keep = NULL;
         PyObject *buffers = self->owner ? Py_BuildValue("{OO}", Py_None, self->owner) : NULL;
-        if (self->owner && !buffers) { /* out of memory: a leak is the safe way out */
+        if (self->owner && !buffers) { /* out of memory: leaking the buffer is the safe choice */
             PyErr_Clear();
             self->owner = NULL;
         }

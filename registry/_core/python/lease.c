@@ -2,7 +2,8 @@
 
 #include <structmember.h>
 
-static Lease *spare; /* a lease is short-lived, so the last one's memory is kept for the next */
+/* Leases are short-lived, so the last freed lease's memory is reused for the next. */
+static Lease *spare;
 
 bool rg_let_go(rg_region *region, rg_role role, size_t count, bool has_buffer, rg_call *call)
 {
@@ -48,7 +49,7 @@ static bool region_needs_owner(const Lease *self)
            rg_needs_buffer(self->region);
 }
 
-/* `region` stays set if rg_lease_drop_owner has to offer it the buffer. */
+/* Leaves `region` set if rg_lease_drop_owner must still offer the buffer to the region. */
 bool rg_lease_let_go(Lease *self, rg_call *call)
 {
     rg_region *region = self->region;
@@ -110,7 +111,7 @@ int rg_lease_is_valid(Lease *self)
               : 1;
     Py_XDECREF(owner);
     self->moved |= !in_place; /* never reset: new memory could have the same address */
-    /* That can run Python, so another thread may have released the lease meanwhile. */
+    /* in_place can run Python code, so another thread may have released the lease meanwhile. */
     return in_place < 0
                ? -1
                : in_place && self->held &&
@@ -180,7 +181,8 @@ void rg_warn_unreleased(uint64_t address, uint64_t nbytes)
     PyErr_Restore(type, value, traceback);
 }
 
-/* The collector can run anywhere, so it leaves the deregistration to another call. */
+/* Releases a lease for the garbage collector. The collector can run anywhere, even inside the
+ * registrar, so the deregistration is left to a later call. */
 static void collect(Lease *self)
 {
     rg_before_collecting(self->base->registry);
@@ -196,7 +198,7 @@ static bool is_unreleased(const Lease *self)
 
 /* The collector could clear the buffer before the lease, and so free memory that a region needs. To
  * prevent that, the owner is hidden from the collector from here on. If the owner refers to the
- * lease, hiding would leak both, so the lease is released at once instead. */
+ * lease, hiding the owner would leak both objects, so the lease is released at once instead. */
 static void lease_finalize(Lease *self)
 {
     self->finalized = true;

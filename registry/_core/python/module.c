@@ -1,7 +1,8 @@
 #include "binding.h"
 
-/* The interpreter has a short cut for calling a C method, but only on the exact type that owns it.
- * So Registry gets descriptors of its own for acquire and try_acquire. */
+/* The interpreter has a fast path for calling a C method, but only if the object's type is exactly
+ * the type that defines the method. So give Registry its own descriptors for acquire and
+ * try_acquire. */
 static bool give_own_methods(PyObject *subclass)
 {
     for (PyMethodDef *method = rg_base_methods; method->ml_name[0] != '_'; method++) {
@@ -39,7 +40,8 @@ static PyObject *install(PyObject *Py_UNUSED(module), PyObject *args, PyObject *
             &rg_py.explain, &rg_py.log, &rg_py.name_row, &rg_py.from_signal_handler,
             &rg_py.make_way, &rg_py.close_orphans, &rg_py.start_threads, &rg_py.do_nothing))
         return NULL;
-    if (!PyDict_Copy(keywords)) /* never released, so the borrowed references stay valid */
+    /* This copy is never freed, so the borrowed references stay valid. */
+    if (!PyDict_Copy(keywords))
         return NULL;
     for (Py_ssize_t value = 0; value < 16; value++)
         if (!(rg_py.accesses[value] = PySequence_GetItem(accesses, value)))

@@ -1,9 +1,10 @@
-/* A batch's addresses and lengths in few bytes, for a message. Rows.unpack in
+/* Packs a batch's addresses and lengths compactly, for a message. Rows.unpack in
  * registrars/_nixl/messages.py reads them.
  *
- * Each column is written as its differences from the first row, in the largest unit that is a power
- * of two, and as the narrowest signed integers that hold them. So a pool's blocks take two bytes
- * each, and a column of equal numbers takes none. The two columns' forms follow, and the count. */
+ * Each column is stored as differences from the first row. The differences are divided by the
+ * largest power of two that divides them all (the "unit"), and stored as the narrowest signed
+ * integers that fit. So a pool's blocks take two bytes each, and a column of equal numbers takes
+ * none. After the columns come a `form` for each column, and the row count. */
 #include "batch_type.h"
 
 typedef struct {
@@ -13,7 +14,8 @@ typedef struct {
 } form;
 
 /* `ones` is the OR of all differences, and gives the unit. `edges` is the OR of `d ^ 2 * d` for
- * each difference d. Its top bit gives the width that the largest needs as a signed number. */
+ * each difference d. The highest set bit of `edges` gives the width that the largest difference
+ * needs as a signed number. */
 static form form_for(uint64_t first, uint64_t ones, uint64_t edges)
 {
     if (!ones)

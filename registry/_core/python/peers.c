@@ -1,4 +1,5 @@
-/* What a registrar that hands out keys itself, as Nixl does, needs to know from its registry. */
+/* Lists the regions that are open to peers, for registrars such as Nixl that send keys to peers
+ * themselves. */
 #include "binding.h"
 
 /* Lock held. */

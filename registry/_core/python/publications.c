@@ -1,4 +1,4 @@
-/* The steps of publish_many, which _publication.py puts together. Only that module calls them. */
+/* The steps of publish_many. _publication.py combines them, and is their only caller. */
 #include "batch_type.h"
 
 static Batch *read_rows(PyObject *args, rg_options *options, PyObject **names)
