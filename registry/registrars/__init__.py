@@ -1,4 +1,4 @@
-"""Ready-made registrars. Each imports its optional package only when one is made."""
+"""Ready-made registrars. Each imports its optional package only when you instantiate it."""
 
 from registry.registrars._gpu_host import GpuHost
 from registry.registrars._io_uring import IoUring

@@ -1,7 +1,7 @@
 """Measures how much of a mapped file a pin copies.
 
-To pin a page of a private file mapping, the kernel first replaces it with an anonymous copy, which
-stays after the pin has ended. Loaders such as safetensors map their weights that way.
+To pin a page of a private file mapping, the kernel first replaces the page with an anonymous copy,
+which stays after the pin has ended. Loaders such as safetensors map their weights that way.
 """
 
 import mmap
@@ -19,7 +19,9 @@ IS_COPY = bytes(bool(top & (PRESENT | SWAPPED)) and not top & FILE_PAGE for top 
 
 
 def watch_for_copies(address: int, nbytes: int) -> Callable[[], int] | None:
-    """A function that gives the bytes copied since this call. None if nothing can be copied."""
+    """Returns a function that reports how many bytes have been copied since this call. Returns None
+    if the range is small or has no private file mapping.
+    """
     if nbytes < SMALLEST:
         return None
     spans = [

@@ -29,17 +29,18 @@ class Pin:
     address: int
     nbytes: int
     writes: bool = field(repr=False)
-    """Whether the GPU may write them."""
+    """Whether the GPU may write to the bytes."""
     read_only: bool = field(repr=False)
-    """Whether they are mapped for reading only."""
+    """Whether the bytes are mapped read-only."""
     array: tuple[int, int] = field(repr=False)
-    """The address and size of the whole array that they lie in."""
+    """The address and size of the whole array that contains the bytes."""
     caches: tuple[Cache, ...] = field(repr=False)
-    """Any of these that is open can tell whether their pages have been replaced."""
+    """Caches that can tell whether the pages have been replaced. Any open cache will do."""
 
 
 class GpuHost:
-    """Pins host memory with cuMemHostRegister or hipHostRegister. Making one starts the runtime.
+    """Pins host memory with cuMemHostRegister or hipHostRegister. Creating a GpuHost starts the GPU
+    runtime.
 
     `backend` is "cuda" or "hip" (default: the first that works). Pins serve every GPU, but belong
     to the primary context of `device` (default: this thread's device, or else 0).
@@ -49,8 +50,8 @@ class GpuHost:
     someone else has pinned, even in part, is left as it is.
 
     Ranges that overlap share one pin, as do touching parts of one array. A pin cannot be resized
-    safely while the program has other threads. A range that lies partly inside one then waits up to
-    two seconds for it to end, and is refused if it does not.
+    safely while the program has other threads. In that case, a request that partly overlaps a pin
+    waits up to two seconds for the pin to end, and is refused if the pin is still there.
     """
 
     types = CPU_TYPES
@@ -79,7 +80,7 @@ class GpuHost:
         raise UnavailableError("GpuHost needs a GPU. " + " ".join(reasons))
 
     def _serve(self, registry: Registry) -> None:
-        """Each registry that is made with this registrar calls this."""
+        """Called by each Registry that is created with this registrar."""
         self._caches = tuple(c for c in {*self._caches, registry._cache} if not c._closed)
 
     def register(self, address: int, nbytes: int, info: MemInfo, access: Access) -> Pin:
@@ -91,7 +92,7 @@ class GpuHost:
         try:
             self._add(handle)
             self.copied_bytes += copied() if copied else 0
-        except BaseException:  # such as a signal handler's, once the pin has been made
+        except BaseException:  # for example from a signal handler, after the pin was made
             if handle in self._pins.live:
                 self.deregister(handle)
             raise
@@ -112,8 +113,8 @@ class GpuHost:
         try:
             locked_or_postponed(self._pins.lock, self._pins.remove, handle)
         finally:
-            # Finish what a signal handler has interrupted. A pin that stayed would send old bytes
-            # once its address was used again.
+            # Finish the removal if a signal handler interrupted it. If the pin stayed and its
+            # address were reused, copies would read the old pages.
             if handle in self._pins.live:
                 locked_or_postponed(self._pins.lock, self._pins.finish_removing, handle)
 
@@ -127,11 +128,12 @@ class _Run:
     members: list[Pin]
     device: int
     guard: Guard | None
-    """None if its pages cannot be watched."""
+    """None if the run's pages cannot be watched for frees."""
     writable: bool = True
 
     def __post_init__(self) -> None:
-        # Locked until the run ends. An Event would deadlock if a finalizer set it inside `wait`.
+        # Held until the run ends. An Event would deadlock if a finalizer set the Event while this
+        # thread was inside its `wait`.
         self.standing = threading.Lock()
         self.standing.acquire()
 
@@ -152,13 +154,13 @@ class _Run:
 class _Pins:
     """Our pins in one driver, for the whole process.
 
-    The driver refuses a pin that overlaps another, and fails a copy that runs from one pin into
-    the next. So handles that overlap or touch should share one pin. The driver cannot resize a pin
-    either: it has to be ended and made again.
+    The driver refuses a pin that overlaps another, and fails a copy that runs from one pin into the
+    next. So handles that overlap or touch should share one pin. The driver cannot resize a pin
+    either: the range must be unpinned and pinned again.
 
     A copy that another thread starts at that moment can fault, which destroys the context. So while
     there are other threads, a pin stays as it is until its last handle ends. The one exception is a
-    pin whose pages have been replaced, which would send old bytes.
+    pin whose pages have been replaced, because copies through that pin would read the old pages.
     """
 
     def __init__(self, calls: Pinning) -> None:
@@ -169,13 +171,14 @@ class _Pins:
         # Held across the driver's calls: between unpin and pin, the range must not look free.
         self.lock = threading.Lock()
         self.live: set[Pin] = set()
-        self._runs: list[_Run] = []  # in order; a plain list, which no interrupt can tear
+        self._runs: list[_Run] = []  # sorted; a plain list, so that an interrupt cannot corrupt it
 
     def add(self, handle: Pin, device: int) -> _Run | None:
         """Pins a handle's bytes, or else returns a run that must end first."""
         alone, shared = _is_only_thread(), None
         for run in self._runs_at(handle):
-            # Pages that cannot be watched may have been replaced, so pin them anew if that is safe.
+            # Pages that cannot be watched may have been replaced, so pin them again if no other
+            # thread could be copying.
             if run.is_stale or (alone and not run.guard):
                 continue
             if run.covers(handle):
@@ -192,7 +195,8 @@ class _Pins:
             for run in old:
                 self._unpin(run)
             group = next(each for each in _groups([*others, handle], alone) if handle in each)
-            # A neighbour's memory may be gone, which must not fail the new handle.
+            # Pinning the group can fail because a neighbour's memory is gone. The new handle must
+            # still get its pin.
             if len(group) == 1 or not self._try_pin(group, device):
                 self._pin([handle], device)
             self._restore(others, device)
@@ -208,7 +212,7 @@ class _Pins:
         self.finish_removing(handle)
 
     def finish_removing(self, handle: Pin) -> None:
-        """Safe to repeat. The handle stays in `live` until it is done."""
+        """Removes a handle. Safe to repeat: the handle stays in `live` until the last step."""
         if handle not in self.live:
             return
         for run in self._runs_at(handle):
@@ -241,8 +245,9 @@ class _Pins:
         cache = next((cache for cache in members[0].caches if not cache._closed), None)
         guard = cache and vouch(cache, start, end - start)
         run = _Run(start, end, members, device, guard if isinstance(guard, Guard) else None)
-        # Enter it first, or an interrupt could lose the pin. Nobody else's starts here, so it does
-        # no harm to unpin a run that was never pinned.
+        # Record the run before pinning, or an interrupt could lose track of the pin. No other
+        # library's pin starts at this address, so unpinning a run that was never pinned is
+        # harmless.
         bisect.insort(self._runs, run, key=_start)
         try:
             ours = self._ask_driver(run)
@@ -275,7 +280,7 @@ class _Pins:
         return False
 
     def _restore(self, members: list[Pin], device: int) -> None:
-        """Pins again what it can. Copies of unpinned memory still work, only more slowly."""
+        """Re-pins as many members as possible. Copies of unpinned memory still work, but slower."""
         unpinned = [member for member in members if not self._runs_at(member)]
         for group in _groups(unpinned, _is_only_thread()):
             with contextlib.suppress(MemoryError):
@@ -305,14 +310,16 @@ def _is_only_thread() -> bool:
 def _may_join(a: Pin, b: Pin) -> bool:
     """Whether two handles should share a pin if they touch.
 
-    Separate arrays do not, since one could be freed while the pin lasts for the other. Nor does
-    read-only memory join writable memory: the pin would be read-only.
+    Separate arrays do not share, because one array could be freed while the other keeps the pin.
+    Nor does read-only memory join writable memory: the pin would be read-only.
     """
     return a.array == b.array and a.read_only == b.read_only
 
 
 def _groups(members: list[Pin], touching: bool) -> list[list[Pin]]:
-    """Splits handles into the sets that overlap, or with `touching` touch, directly or not."""
+    """Groups the handles that overlap, directly or through other handles. With `touching`, adjacent
+    handles are grouped too.
+    """
     groups: list[list[Pin]] = []
     end = -1
     for pin in sorted(members, key=lambda pin: pin.address):

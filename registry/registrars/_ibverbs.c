@@ -1,7 +1,7 @@
 /* Calls libibverbs without the GIL, through function addresses that _protection_domain.py finds.
  *
- * A region's Python object is made before the registration, and deregisters it when freed. So a
- * KeyboardInterrupt cannot leak a key. */
+ * A region's Python object is made before the registration, and freeing the object deregisters the
+ * region. So a KeyboardInterrupt cannot leak a key. */
 #include <Python.h>
 #include <structmember.h>
 
@@ -13,7 +13,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-/* As in infiniband/verbs.h, which the build must not need. The layout is part of its ABI. */
+/* Copied from infiniband/verbs.h, so that the build does not need that header. The layout is part
+ * of the libibverbs ABI. */
 struct ibv_mr {
     void *context, *pd, *addr;
     size_t length;
@@ -31,7 +32,7 @@ typedef struct {
                                     int access);
     int (*dereg_mr)(struct ibv_mr *);
     pid_t pid;        /* a forked child shares the device, so it could end its parent's regions */
-    atomic_int calls; /* calls under way; raised with the GIL, lowered without it */
+    atomic_int calls; /* calls under way; incremented with the GIL, decremented without it */
     Region *regions;  /* a list, under the GIL */
 } Domain;
 
@@ -46,7 +47,8 @@ struct Region {
 
 static PyTypeObject *region_type;
 
-/* Registrations whose pages are marked MADV_DONTFORK for the moment. A fork waits for them. */
+/* How many registrations have their pages temporarily marked MADV_DONTFORK. A fork waits until the
+ * count is zero. */
 static atomic_int marking;
 
 static void await_zero(atomic_int *count)
@@ -215,7 +217,8 @@ static PyObject *domain_register(Domain *self, PyObject *args)
 }
 
 /* Holds the GIL throughout, so that the list cannot change and no other call begins. A region that
- * cannot be deregistered stays, and the caller's ibv_dealloc_pd then reports it. */
+ * cannot be deregistered stays registered, and the caller's ibv_dealloc_pd then reports the
+ * error. */
 static PyObject *domain_close(Domain *self, PyObject *Py_UNUSED(unused))
 {
     self->pd = NULL;

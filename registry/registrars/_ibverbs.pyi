@@ -15,7 +15,7 @@ class MemoryRegion:
         """The address of the `struct ibv_mr`, or 0 once it is deregistered."""
 
     def close(self) -> None:
-        """Deregisters it, if that has not been done."""
+        """Deregisters the region, unless it is already deregistered."""
 
 @final
 class Domain:
@@ -31,7 +31,7 @@ class Domain:
     ) -> MemoryRegion:
         """Registers memory, or a part of a dma-buf if `fd` is not -1. Raises OSError.
 
-        With `inherit`, it clears the MADV_DONTFORK that libibverbs sets.
+        With `inherit`, clears the MADV_DONTFORK that libibverbs sets.
         """
 
     def close(self) -> None:

@@ -36,8 +36,9 @@ ADVICE = {
 class IoUring:
     """Registers host memory as fixed buffers of a ring. A handle is the `buf_index` of an SQE.
 
-    `ring` is the ring's descriptor, or an object with `fileno()`, `ring_fd` or `fd`; without one,
-    a small ring is made. The ring's buffer table, of `slots` entries, is ours until `close`.
+    `ring` is the ring's descriptor, or an object with `fileno()`, `ring_fd` or `fd`; if `ring` is
+    omitted, a small ring is made. This registrar owns the ring's buffer table, which has `slots`
+    entries, until `close`.
     """
 
     types = CPU_TYPES
@@ -49,8 +50,8 @@ class IoUring:
             raise TypeError(f"slots must be an integer, not {slots!r}")
         if not 1 <= slots <= MAX_SLOTS:
             raise ValueError(f"slots must be from 1 to {MAX_SLOTS}, not {slots}")
-        # Duplicate the descriptor, since the caller could close theirs and a new ring could get its
-        # number.
+        # Duplicate the descriptor, because the caller could close the original and a new ring could
+        # reuse that number.
         self._fd = _new_ring() if ring is None else os.dup(_descriptor(ring))
         if code := _control(
             self._fd, REGISTER_BUFFERS2, struct.pack("IIQQQ", slots, SPARSE, 0, 0, 0)
@@ -105,7 +106,7 @@ class IoUring:
             raise OSError(code, f"io_uring kept fixed buffer {handle}: {os.strerror(code)}.")
 
     def close(self) -> None:
-        """Gives the ring its buffer table back. Close the registry first."""
+        """Unregisters the ring's buffer table. Close the registry first."""
         self._fd = -1
         self._finalizer()
 
@@ -147,7 +148,9 @@ def _new_ring() -> int:
 
 
 def _refuses_other_threads(fd: int) -> bool:
-    """Tests for SINGLE_ISSUER by clearing an empty slot from another thread. No call reads it."""
+    """Whether the ring has SINGLE_ISSUER set. No system call reports the flag, so this tries to
+    clear an empty slot from another thread.
+    """
     codes = []
     probe = threading.Thread(target=lambda: codes.append(set_buffer(fd, 0, 0, 0)))
     probe.start()
@@ -173,5 +176,5 @@ def _note_fork() -> None:
     _pid = os.getpid()
 
 
-_pid = os.getpid()  # asking each time would add a system call to every registration
+_pid = os.getpid()  # cached, because getpid would add a system call to every registration
 os.register_at_fork(after_in_child=_note_fork)

@@ -1,8 +1,9 @@
 """A registrar's lock, made safe against finalizers and signal handlers.
 
-Either can run between any two lines of a registrar and release a lease, which calls a registrar
-again on the same thread. Waiting for a lock there could deadlock: on the lock that this thread
-holds, or on another registrar's, whose holder has been interrupted in the same way.
+A finalizer or signal handler can run between any two lines of a registrar and release a lease. The
+release calls a registrar again on the same thread. That nested call could deadlock if it waited for
+a lock: this thread may already hold the lock, or the lock's holder may have been interrupted in the
+same way.
 """
 
 import logging
@@ -17,7 +18,7 @@ T = TypeVar("T")
 
 class _Thread(threading.local):
     postponed: list[tuple[Any, ...]] | None = None
-    """The calls to make once this thread is out of `locked`. None while it is outside."""
+    """The calls to make once this thread leaves `locked`. None if the thread is not in `locked`."""
 
 
 _thread = _Thread()
@@ -46,12 +47,12 @@ def locked(lock: Any, work: Callable[..., T], *arguments: Any) -> T:
         for call in postponed:
             try:
                 locked(*call)
-            except Exception:  # its caller has already returned, so there is nobody to raise to
+            except Exception:  # the postponed call's caller has returned, so nobody can catch this
                 logging.getLogger("memtype").warning("A deregistration failed.", exc_info=True)
 
 
 def locked_or_postponed(lock: Any, work: Callable[[T], None], handle: T) -> None:
-    """Like `locked`, but if this thread is already inside it, `work` runs when that call ends."""
+    """Like `locked`, but a nested call postpones `work` until the outer `locked` ends."""
     if _thread.postponed is None:
         locked(lock, work, handle)
     else:

@@ -63,13 +63,13 @@ class Mlock:
 
 
 class _Pages:
-    """Counts the regions over each page, for the whole process: the kernel does not."""
+    """Counts the regions on each page, process-wide, because the kernel does not count locks."""
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        # Held across mlock and munlock, or an unlock could overtake a later lock of its page.
+        # Held across mlock and munlock, or a delayed munlock could undo a later mlock of the page.
         self.lock = threading.Lock()
         self.handles: set[Lock] = set()
         # Maps an address to the state of the pages from there to the next key: the number of
@@ -79,10 +79,11 @@ class _Pages:
     def add(self, handle: Lock) -> None:
         """Counts a handle, and has its pages locked as they are faulted in.
 
-        After a failure the handle may still be counted, and the caller then removes it.
+        After a failure the handle may still be counted, and the caller must then remove the handle.
         """
         start, end = handle.address, handle.address + handle.nbytes
-        if on_pages("msync", start, end, 0) == errno.ENOMEM:  # a hole: evicting would not help
+        # ENOMEM here means unmapped pages, so evicting would not help.
+        if on_pages("msync", start, end, 0) == errno.ENOMEM:
             raise refusal(errno.EFAULT, start, end - start, writes=False)
         for low, high in self._cut(start, end):
             if not self._steps[low][0]:
@@ -91,7 +92,7 @@ class _Pages:
                     self._steps[foreign[0]] = (0, True)
         self._count(start, end, +1)
         self.handles.add(handle)
-        # Pages already counted are locked again: they may have been remapped since.
+        # Lock even the pages that were already counted, because they may have been remapped.
         if code := on_pages("mlock2", start, end, MLOCK_ONFAULT):
             raise refusal(code, start, end - start, writes=False)
 
@@ -102,13 +103,15 @@ class _Pages:
         self._count(handle.address, handle.address + handle.nbytes, -1)
 
     def _cut(self, start: int, end: int) -> list[Span]:
-        """Puts a step at both ends of a range, and returns the steps that make it up."""
+        """Adds a key to `_steps` at each end of a range, and returns the spans between the keys in
+        that range.
+        """
         for edge in (start, end):
             self._steps[edge] = self._steps.peekitem(self._steps.bisect_right(edge) - 1)[1]
         return list(pairwise(self._steps.irange(start, end)))
 
     def _count(self, start: int, end: int, change: int) -> None:
-        """Changes a range's counts, and unlocks our pages that reach 0."""
+        """Changes a range's counts. Unlocks pages that reach 0, unless others had locked them."""
         spans = self._cut(start, end)
         for low, high in spans:
             before, foreign = self._steps[low]
@@ -123,9 +126,8 @@ class _Pages:
 
 
 def _fault_in(start: int, end: int, writes: bool) -> None:
-    """Faults the pages in.
-
-    A plain mlock would too, but for writing, which copies the pages of a privately mapped file.
+    """Faults the pages in. A plain mlock would fault them in for writing, which copies the pages of
+    a privately mapped file.
     """
     for part in support.mappings(start, end - start):
         for_writing = writes and part.anonymous and part.writable
@@ -133,7 +135,7 @@ def _fault_in(start: int, end: int, writes: bool) -> None:
         code = on_pages("madvise", part.start, part.end, advice)
         if code == errno.EINVAL:  # an older kernel, a device's mapping or PROT_NONE
             code = on_pages("mlock", part.start, part.end)
-            # Here ENOMEM means a bad address, since mlock2 has already passed the limit.
+            # Here ENOMEM means a bad address, because mlock2 has already checked the memlock limit.
             if code == errno.ENOMEM:
                 code = errno.EFAULT
         if code == errno.EFAULT:
@@ -143,7 +145,7 @@ def _fault_in(start: int, end: int, writes: bool) -> None:
 
 
 def _has_lock(start: int, end: int) -> bool:
-    """On Linux, MS_INVALIDATE does nothing but fail where a page is locked."""
+    """Whether any page is locked. On Linux, MS_INVALIDATE's only effect is to fail in that case."""
     return on_pages("msync", start, end, MS_INVALIDATE) == errno.EBUSY
 
 
@@ -155,7 +157,9 @@ def _locked_parts(start: int, end: int) -> list[Span]:
 
 
 def _unlock(start: int, end: int) -> None:
-    """munlock stops at the first hole, so a range that has one is halved until it has none."""
+    """Unlocks a range. munlock stops at the first unmapped page, so after a failure each half is
+    unlocked separately.
+    """
     pages = (end - start) // mmap.PAGESIZE
     if on_pages("munlock", start, end) and pages > 1 and _has_lock(start, end):
         middle = start + pages // 2 * mmap.PAGESIZE

@@ -12,7 +12,7 @@ OVERLAPPED = -7  # Mooncake's ERR_ADDRESS_OVERLAPPED
 
 
 class Registration(NamedTuple):
-    """A range that the engine knows. Its transfers take plain addresses, so they need no handle."""
+    """A range that is registered with the engine. Transfers take plain addresses, not handles."""
 
     address: int
     nbytes: int
@@ -21,7 +21,7 @@ class Registration(NamedTuple):
 class Mooncake:
     """Registers memory with an initialised `mooncake.engine.TransferEngine`.
 
-    The engine's peers can read and write all that it has registered, whatever the access.
+    The engine's peers can read and write all registered memory, whatever access was requested.
     """
 
     types = CPU_TYPES | {MemType.DEVICE}
@@ -46,7 +46,7 @@ class Mooncake:
         handles = [Registration(*span) for span in ranges]
         try:
             status = self._register(handles)
-        except BaseException:  # a signal handler's, most likely as the engine's call returned
+        except BaseException:  # from a signal handler, probably just after the engine returned
             self._unregister(handles)
             raise
         if not status:
@@ -56,8 +56,8 @@ class Mooncake:
                 "The engine has another registration there, and Mooncake allows no overlap. "
                 "Register this memory only through one Registry."
             )
-        # Mooncake's codes do not tell the memlock limit from other causes. So raise the errno on
-        # which the registry evicts and retries.
+        # Mooncake's error codes do not distinguish the memlock limit from other causes. So raise
+        # ENOMEM, which makes the registry evict and retry.
         raise OSError(
             errno.ENOMEM,
             f"Mooncake failed with code {status}. Its log has the cause, which may be the "
@@ -67,14 +67,14 @@ class Mooncake:
     def deregister_many(self, handles: list[Registration]) -> None:
         try:
             status = self._unregister(handles)
-        except BaseException:  # a signal handler's, perhaps before the engine was called
+        except BaseException:  # from a signal handler, perhaps before the engine was called
             self._unregister(handles)
             raise
         if status:
             raise RegistrationError(f"Mooncake failed with code {status}. Its log has the cause.")
 
     def _register(self, handles: list[Registration]) -> Any:
-        if len(handles) == 1:  # the batch calls start threads
+        if len(handles) == 1:  # avoid the batch calls, which start threads
             return self._engine.register_memory(*handles[0])
         return self._engine.batch_register_memory(*zip(*handles, strict=True))
 

@@ -43,13 +43,13 @@ def _inside_pyverbs(pd: Any, kind: Any) -> tuple[int, list[weakref.WeakSet[Any]]
     """A pyverbs PD's C pointer, and the sets of objects that `PD.close` closes first.
 
     pyverbs exposes neither safely: older releases' `PD.pd` treats the pointer as a Python object.
-    So the pointer is read from memory, where it is the first field that the class adds to its base.
+    So the pointer is read from memory, as the first field that PD adds to its base class.
     """
     address = _word(id(pd) + kind.__base__.__basicsize__)
     if not address:
         raise ValueError("The protection domain has been closed.")
     dependents = [part for part in gc.get_referents(pd) if isinstance(part, weakref.WeakSet)]
-    handle = _word(address + WORD) & 0xFFFFFFFF  # it follows the context
+    handle = _word(address + WORD) & 0xFFFFFFFF  # `handle` follows `context` in struct ibv_pd
     if not dependents or handle != getattr(pd, "handle", handle):
         raise UnavailableError(
             "This pyverbs lays out its PD in a new way. Pass the address of the struct ibv_pd."
@@ -58,10 +58,10 @@ def _inside_pyverbs(pd: Any, kind: Any) -> tuple[int, list[weakref.WeakSet[Any]]
 
 
 def _library_of(pd: int) -> ctypes.CDLL:
-    """The device's provider library. Symbol look-ups in it find the libibverbs that it uses.
+    """Returns the device's provider library, through which the right libibverbs is found.
 
     Wheels bundle copies of libibverbs, and the private structures differ between releases. So the
-    one that is installed as libibverbs.so.1 may be the wrong one.
+    system's libibverbs.so.1 may not be the copy that made `pd`.
     """
     context = _word(pd)
     place = (ctypes.c_char_p * 4)()  # a Dl_info, which begins with the file's name

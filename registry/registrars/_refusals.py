@@ -1,4 +1,4 @@
-"""Says why the kernel would not pin or lock a range. Its errno has many causes."""
+"""Explains why the kernel refused to pin or lock a range. One errno can have many causes."""
 
 import contextlib
 import errno
@@ -20,7 +20,7 @@ HUGE_ABOVE_KIB = {
 
 
 class Refusal(OSError):
-    """Looks for its cause only when it is printed.
+    """An OSError that searches for its cause only when printed.
 
     The search can take milliseconds, and most refusals are followed by an eviction and a retry.
     """
@@ -34,7 +34,9 @@ class Refusal(OSError):
 def refusal(
     code: int, address: int, nbytes: int, *, writes: bool, charges: Callable[[], str] = str
 ) -> OSError:
-    """`charges` says how the back end counts against RLIMIT_MEMLOCK, if that could surprise."""
+    """Builds the error for an errno. `charges` returns a note on how the back end counts memory
+    against RLIMIT_MEMLOCK, for back ends where that is surprising.
+    """
     error = Refusal(code, os.strerror(code))
     if code == errno.EFAULT:
         cause = why_no_pages(address, nbytes, writes)  # check now, before the mappings change
@@ -67,7 +69,7 @@ def why_no_pages(address: int, nbytes: int, writes: bool) -> str:
 
 
 def has_huge_pages(address: int, nbytes: int) -> bool:
-    """Whether a mapping under the range has any."""
+    """Whether any mapping under the range has huge pages."""
     inside = False
     with contextlib.suppress(OSError), open("/proc/self/smaps", "rb") as lines:
         for line in lines:

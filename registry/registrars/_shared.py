@@ -29,7 +29,9 @@ def on_pages(name: str, start: int, end: int, *flags: int) -> int:
 
 
 def located(address: int, nbytes: int, info: MemInfo) -> MemInfo:
-    """Adds the back end and device to `info` for GPU memory. A bare hint leaves them out."""
+    """Adds the back end and device to `info` for GPU memory. An `info` that came from a bare hint
+    lacks both.
+    """
     if info.backend is not None and info.device is not None:
         return info
     # Rounding to pages may have put either end of the range outside the allocation.

@@ -1,4 +1,5 @@
-/* The one system call on IoUring's path of a miss. Through ctypes it would cost microseconds. */
+/* The one system call that IoUring makes on a miss. Calling it through ctypes would add
+ * microseconds. */
 #include <Python.h>
 
 #include <errno.h>

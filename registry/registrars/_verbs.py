@@ -40,7 +40,7 @@ class _Blocks:
 
 
 class Part:
-    """A local region inside `_Blocks`. It has the members of a MemoryRegion."""
+    """A local region that shares the registration of a `_Blocks`. It acts like a MemoryRegion."""
 
     def __init__(self, blocks: _Blocks, address: int) -> None:
         self._blocks: _Blocks | None = blocks
@@ -68,9 +68,10 @@ class Verbs:
     `atomics` allows remote atomics on the regions that have both REMOTE_READ and REMOTE_WRITE, for
     queue pairs that allow them too.
 
-    GPU memory goes by dma-buf or, where the GPU or the NIC offers none, by peer memory. It gets
-    SYNC_MEMOPS where the driver allows that, which excludes VMM. Local regions in a CUDA pool, or
-    in allocations under 2 MiB, share one registration of the physical block that they lie in.
+    GPU memory is registered as a dma-buf, or as peer memory if the GPU or the NIC lacks dma-buf
+    support. SYNC_MEMOPS is set on the memory where the driver allows, which is never for VMM. Local
+    regions in a CUDA pool, or in allocations under 2 MiB, share one registration of the physical
+    block that they lie in.
     """
 
     types = CPU_TYPES | {MemType.DEVICE}
@@ -126,8 +127,8 @@ class Verbs:
         """Whether libibverbs marks the pages that it registers with MADV_DONTFORK.
 
         After ibv_fork_init, older releases do so even if the kernel does not need it. No call
-        reports that, so this tries it on a scratch page. The trial makes a later ibv_fork_init
-        fail, as a registration does, so it waits until the first registration.
+        reports the behaviour, so this property tests it on a scratch page. Like a registration, the
+        test makes a later ibv_fork_init fail, so the test is put off until the first registration.
         """
         with mmap.mmap(-1, 2 * mmap.PAGESIZE) as scratch:
             start, nbytes = memtype.extent(scratch)
@@ -183,14 +184,16 @@ class Verbs:
         try:
             return self._domain.register(address, nbytes, flags, fd, offset, False)
         finally:
-            os.close(fd)  # the region has its own reference, and ours would pin the memory
+            # The region has its own reference. Our descriptor would keep the memory pinned.
+            os.close(fd)
 
     def _part_of_blocks(
         self, calls: Pinning, address: int, nbytes: int, device: int, flags: int
     ) -> Part | None:
         """A Part of a shared registration. None if the range needs its own, or if sharing fails.
 
-        Only a dma-buf is shared: peer memory can be revoked with the allocation that it was for.
+        Only a dma-buf is shared, because a peer-memory registration can be revoked when the
+        allocation that it was made for is freed.
         """
         if flags & (REMOTE_READ | REMOTE_WRITE):  # a remote key would expose the other allocations
             return None
@@ -198,7 +201,7 @@ class Verbs:
             return None
         start, size, physical = found
         blocks = self._blocks.get((physical, flags))
-        if blocks and blocks.region.mr:  # closing the domain ends it
+        if blocks and blocks.region.mr:  # `mr` is 0 once the domain is closed
             return Part(blocks, address)
         with contextlib.suppress(OSError, MemoryError):
             if export := calls.export_dma_buf(start, size, device):
@@ -212,6 +215,7 @@ def _flags(access: Access, relaxed_ordering: bool, atomics: bool) -> int:
     flags = RELAXED_ORDERING if relaxed_ordering else 0
     for right in access:
         flags |= FLAGS.get(right, 0)
-    if atomics and Access.REMOTE_READ | Access.REMOTE_WRITE in access:  # an atomic does both
+    # An atomic both reads and writes.
+    if atomics and Access.REMOTE_READ | Access.REMOTE_WRITE in access:
         flags |= REMOTE_ATOMIC
     return flags

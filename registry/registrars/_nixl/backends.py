@@ -14,19 +14,19 @@ Row = tuple[int, int, int, str]
 DEAD_KEY_LIMIT = 16_384
 """How many withdrawn keys a UCX peer keeps loaded, at about 300 bytes each.
 
-NIXL drops keys only by disconnecting, and UCX never closes the old socket or queue pair.
+The limit is high because NIXL can drop keys only by disconnecting, and UCX never closes the old
+socket or queue pair.
 """
 
 
 class BackendError(OSError):
-    """NIXL's error for every failure of a back end.
-
-    The memlock limit may be the cause, so it has the errno on which a registry evicts and retries.
+    """Raised for any failure of a back end, because NIXL does not tell causes apart. The cause may
+    be the memlock limit, so the errno is ENOMEM, which makes a registry evict and retry.
     """
 
 
 class Backends:
-    """Not thread safe, except for the attributes."""
+    """An agent's back ends. The methods are not thread safe, but any thread may read attributes."""
 
     def __init__(self, agent: Any, names: list[str] | None) -> None:
         names = list(dict.fromkeys(names or agent.backends))
@@ -42,14 +42,14 @@ class Backends:
         }
         self._ucx = Ucx(agent) if "UCX" in names else None
         self.overlaps = names == ["UCX"]
-        """Whether ranges may overlap. The other back ends look registrations up by their start."""
+        """Whether ranges may overlap. Back ends other than UCX find a registration by its start."""
         self.numbered = set(names) <= {"UCX", "LIBFABRIC"}
         """Whether the upper half of a device number is free for us to use."""
         self.dead_key_limit = DEAD_KEY_LIMIT if self.numbered else 0
-        """Without our own device numbers, a withdrawn key on a peer would hide a new key to the
-        same address.
+        """How many withdrawn keys a peer may keep. It is 0 without our own device numbers, because
+        a withdrawn key would then hide a new key for the same address.
         """
-        # With libfabric, an owner never accepts a peer's second connection.
+        # With libfabric a peer must never reconnect, because an owner refuses a second connection.
         if self.numbered and "LIBFABRIC" in names:
             self.dead_key_limit = 1 << 63
 
@@ -58,14 +58,16 @@ class Backends:
             self._ucx.check(ranges, info)
 
     def register(self, rows: list[Row], mem_type: str) -> None:
-        """After BackendError nothing is registered. After any other error, call `deregister`."""
+        """Registers the rows. After BackendError, no row is registered. After any other error, the
+        caller must call `deregister`.
+        """
         if not self._taking[mem_type]:
             raise RegistrationError(f"None of the back ends {self._names} takes {mem_type}.")
         listed, ucx, done = self._agent.get_reg_descs(rows, mem_type), self._ucx, []
         if ucx:
             ucx.uncache(rows)
         try:
-            # One at a time: given several, NIXL reports success if any one of them succeeds.
+            # Use one back end at a time. Given several, NIXL reports success if any one succeeds.
             for name in self._taking[mem_type]:
                 if ucx and (name, mem_type) == ("UCX", "DRAM"):
                     ucx.register_host_memory(listed)
@@ -107,5 +109,5 @@ class Backends:
 
 
 def is_from_nixl(error: BaseException) -> bool:
-    """False for an error that a signal handler raised, such as a TimeoutError."""
+    """Whether NIXL raised the error, and not a signal handler (as with a TimeoutError)."""
     return type(error).__module__.startswith("nixl")

@@ -1,9 +1,9 @@
 """Refuses the ranges that UCX's `cuda_ipc` transport would copy wrongly.
 
 A *chunk* is one physical allocation of virtual memory management (VMM): torch's expandable segments
-and a CUDA heap consist of them. A `cuda_ipc` key holds the handle of a range's first chunk only,
-and the peer copies from beyond that chunk's mapping with no error. That goes for local buffers
-too, since UCX may send their keys to the peer and let it copy.
+and a CUDA heap consist of chunks. A `cuda_ipc` key holds the handle of a range's first chunk only,
+and the peer copies from beyond that chunk's mapping with no error. Local buffers are affected too,
+because UCX may send their keys to the peer and let the peer do the copy.
 """
 
 import ctypes
@@ -19,10 +19,11 @@ _WANTED = (ctypes.c_int * 4)(14, 17, 19, 18)
 
 
 def unsafe_handle_types(libraries: Iterable[str]) -> int:
-    """The kinds of chunk that these copies of libuct_cuda hand to a peer one at a time.
+    """The handle types for which these copies of libuct_cuda send a peer only the first chunk.
 
-    It depends on the build and not only on the version: UCX 1.22 takes file descriptors if its
-    kernel headers had `pidfd_getfd`. No call tells, but its log messages name its functions.
+    The answer depends on the build, not only on the version: UCX 1.22 uses file descriptors if it
+    was built with kernel headers that have `pidfd_getfd`. No call reports this, so the code
+    searches each library for function names, which its log messages contain.
     """
     types = 0
     for path in libraries if _is_enabled(os.environ.get("UCX_TLS", "all")) else ():

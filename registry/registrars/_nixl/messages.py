@@ -14,7 +14,7 @@ from registry._message import Format, pack_numbers
 HEARD = Format(b"mtH2", "NixlPeer.heard", 3)
 UPDATE = Format(b"mtU2", "Nixl.update", 15)
 FORMS = struct.Struct("<7q")  # the trailer of packed rows
-MOST_ROWS = 1 << 26  # a separate limit, since equal rows take no bytes in a message
+MOST_ROWS = 1 << 26  # needed besides the size limit, because equal rows take no bytes in a message
 
 
 class Heard(NamedTuple):
@@ -22,8 +22,8 @@ class Heard(NamedTuple):
 
     peer: bytes = b""
     owner: bytes = b""
-    version: int = 0  # of the newest update that it has applied
-    keys: Set[int] = frozenset()  # those that it holds, or that a transfer may still be using
+    version: int = 0  # of the newest update that the peer has applied
+    keys: Set[int] = frozenset()  # the keys that the peer holds, or that a transfer may still use
 
     def encode(self) -> bytes:
         return HEARD.pack(self.peer, self.owner, pack_numbers([self.version, *self.keys]))
@@ -44,10 +44,10 @@ class Metadata(NamedTuple):
 
 
 class News(NamedTuple):
-    """The part of an update that is about keys. Many updates in a row often share one."""
+    """The part of an update that is about keys. Consecutive updates often share the same News."""
 
     owner: bytes
-    answers: bytes  # the identity of the owner that the peer knew when it asked
+    answers: bytes  # the owner's identity in the `heard` that this update answers
     agent_name: str
     connection: bytes
     version: int  # grows whenever `live` changes
@@ -85,7 +85,7 @@ class News(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """The part of an update that is about its batch. All are empty if it has none."""
+    """The part of an update that describes its batch. Without a batch, every field is empty."""
 
     mem_type: bytes = b""
     run_starts: bytes = b""  # the first row of each run of rows that are on one registration
@@ -109,7 +109,7 @@ class Rows(NamedTuple):
             else:
                 table[:, column] = first
         starts, devices = (numpy.frombuffer(x, numpy.int64) for x in self[1:3])
-        if len(devices) > 1:  # an empty row is in no run, and may take any number
+        if len(devices) > 1:  # an empty row is in no run, so its device number does not matter
             devices = devices[numpy.searchsorted(starts, numpy.arange(count), "right") - 1]
         table[:, 2] = devices if len(devices) else 0
         return table.view(numpy.uint64)

@@ -1,7 +1,7 @@
 """The peer's end of the updates: one owner's keys, loaded into a NIXL agent.
 
 NIXL drops keys only by disconnecting, which breaks every transfer with that owner. So withdrawn
-keys stay loaded until there are many, and no transfer is under way.
+keys stay loaded until many have built up and no transfer is under way.
 """
 
 import os
@@ -16,16 +16,17 @@ from registry.registrars._nixl.registrar import require_valid
 
 ASK_AGAIN = "Ask the owner for a new update, and give it this peer's `heard`."
 
-# An agent has one table of keys for each remote agent, so only one NixlPeer can look after it.
+# An agent has one table of keys for each remote agent, so only one NixlPeer may manage that table.
 _connected: "weakref.WeakValueDictionary[tuple[int, str], NixlPeer]" = weakref.WeakValueDictionary()
 
 
 class _Transfers:
     """The transfers that may be under way, each known by the keys that its update offered.
 
-    One that has a local batch lasts until that is released. Otherwise it lasts until its keys are
-    withdrawn, since an owner holds its leases until the peer has finished. So does one whose batch
-    is given again, for another transfer.
+    A transfer with a local batch counts as under way until that batch is released. A transfer
+    without a local batch counts until its keys are withdrawn, because an owner holds its leases
+    until the peer has finished. The second rule also applies to a transfer whose batch is reused
+    for another transfer.
     """
 
     def __init__(self) -> None:
@@ -52,8 +53,8 @@ class _Transfers:
 class NixlPeer:
     """Keeps `agent` up to date with the keys of one owner, which is a `Nixl` in another agent.
 
-    Make one for each remote agent, and use it from one thread at a time. It takes over the agent's
-    metadata for that owner.
+    Make one NixlPeer for each remote agent, and use it from one thread at a time. From then on, the
+    NixlPeer manages the agent's metadata for that owner.
     """
 
     def __init__(self, agent: Any) -> None:
@@ -63,10 +64,10 @@ class NixlPeer:
         self._forget()
 
     def _forget(self) -> None:
-        self._newest: News | None = None  # of the updates from the present owner
+        self._newest: News | None = None  # the newest update from the current owner
         self._former_owners: set[bytes] = set()
         self._keys: dict[int, bytes] = {}  # the live keys that are loaded, with their metadata
-        self._dead = 0  # how many keys have been withdrawn since it connected
+        self._dead = 0  # how many keys have been withdrawn since this peer last connected
         self._in_doubt = False  # whether a change to the agent's keys was interrupted
         self._transfers = _Transfers()
 
@@ -77,7 +78,7 @@ class NixlPeer:
 
     @property
     def heard(self) -> bytes:
-        """What this peer holds, to be sent to the owner for its `Nixl.update`."""
+        """A summary of the keys that this peer holds. Send it to the owner, for `Nixl.update`."""
         if not self._newest:
             return Heard(self._identity).encode()
         keys = self._keys.keys() | self._transfers.batch_keys()
@@ -87,8 +88,9 @@ class NixlPeer:
         """Loads an update's keys. Returns the remote transfer list of its batch, without the empty
         rows, or None if there are no rows.
 
-        `into` is the local batch of the transfer, which counts as under way until that batch is
-        released. The rows are checked against it, and come in its order. Rows with names need it.
+        `into` is the transfer's local batch. The transfer counts as under way until `into` is
+        released. The rows are checked against `into`, and are returned in the same order as `into`.
+        If the rows have names, `into` is required.
         """
         news, rows, table = decode_update(update)
         table = _paired(rows, table, into)
@@ -134,14 +136,14 @@ class NixlPeer:
         self.close()
 
     def _must_reconnect(self, news: News, too_many: bool, into: Leases | None) -> bool:
-        """Raises if the update cannot be applied without breaking a transfer."""
+        """Whether to reconnect. Raises if applying the update would break a transfer."""
         old = self._newest
         if _connected.get((id(self._agent), news.agent_name), self) is not self:
             raise RegistrationError(
                 f"Another NixlPeer of this agent has the keys of {news.agent_name!r}. Use that "
                 "one, or close it. An owner's registries can share one Nixl."
             )
-        # NIXL drops an owner by itself when a transfer finds it gone.
+        # NIXL disconnects from an owner by itself when a transfer finds that the owner is gone.
         if not old or self._in_doubt or not self._agent.check_remote_metadata(old.agent_name):
             return True
         required = news.connection != old.connection or (too_many and not news.dead_key_limit)

@@ -2,8 +2,8 @@
 
 A NIXL transfer names no registration: the agent looks one up by device number and address. So each
 registration gets a device number of its own, with a serial number in the upper 32 bits and the GPU
-in the lower. An overlapping, dead or withdrawn registration can then never be chosen in its place,
-here or on a peer, and a peer need not drop its old keys before it loads new ones.
+in the lower. An overlapping, dead or withdrawn registration can then never be chosen by mistake,
+here or on a peer. A peer also need not drop its old keys before loading new ones.
 """
 
 import contextlib
@@ -29,8 +29,8 @@ REMOTE = (Access.REMOTE_READ | Access.REMOTE_WRITE).value
 REMOTE_WRITE = Access.REMOTE_WRITE.value
 HOST_TYPES = tuple(CPU_TYPES)  # not a set: hashing an enum member runs Python code, which is slow
 
-# One series of keys for the process, since registrars may share an agent. It starts at random, so
-# that a restarted process uses other numbers.
+# One sequence of keys for the whole process, because registrars may share an agent. The sequence
+# starts at a random number, so that a restarted process uses different keys.
 _keys = itertools.count(int.from_bytes(os.urandom(4)))
 
 
@@ -48,7 +48,7 @@ class Registration:
 
     @property
     def device(self) -> int:
-        """The number by which NIXL finds this registration. Its lower 32 bits are the GPU's."""
+        """The device number by which NIXL finds this registration. The low 32 bits name the GPU."""
         return self._row[2]
 
     @property
@@ -60,9 +60,9 @@ class Registration:
 class Nixl:
     """Registers memory with a `nixl_agent`, as DRAM or as VRAM of its GPU.
 
-    `backends` names the agent's back ends to use (default: all that it has now). `sync_mode` is the
-    one in the agent's configuration, which an agent does not tell. Unless it is STRICT or RW,
-    memtype calls the agent from no thread of its own.
+    `backends` names the agent's back ends to use (default: all that it has now). Pass the
+    `sync_mode` from the agent's configuration, because an agent does not expose its mode. Unless
+    the mode is STRICT or RW, memtype's own threads never call the agent.
     """
 
     types = CPU_TYPES | {MemType.DEVICE, MemType.MANAGED}
@@ -79,7 +79,7 @@ class Nixl:
         self.thread_safe = mode in ("NIXL_THREAD_SYNC_STRICT", "NIXL_THREAD_SYNC_RW")
         self._agent, self._backends = agent, Backends(agent, backends)
         self.overlaps = self._backends.overlaps
-        # With an RDMA device UCX pins pages, and on an old kernel it hides them from a fork.
+        # With an RDMA device, UCX pins pages. On an old kernel, a forked child lacks those pages.
         self.locks_pages = self.hides_pages_from_fork = bool(glob.glob("/dev/infiniband/uverbs*"))
         self._identity = os.urandom(16)
         self._registries: list[weakref.ref[Registry]] = []
@@ -87,16 +87,16 @@ class Nixl:
         self._lock = threading.Lock()  # protects calls to the agent, and the fields below
         self._open: set[Registration] = set()
         self._live: set[int] = set()  # the keys of the open remote registrations
-        self._version = 0  # raised before each change to `_live`
+        self._version = 0  # incremented before each change to `_live`
         self._holds = WriteHolds(self._lock)
-        self._write_holds = self._holds.buffers  # the name by which a registry looks for it
+        self._write_holds = self._holds.buffers  # Registry looks this attribute up by name
         self._connection = b""
-        # The arguments and the result of the latest `update`. A connector repeats them at every
-        # step.
+        # The arguments and result of the latest `update`, cached because a connector (an inference
+        # engine's transfer code) repeats the same call at every step.
         self._answered: tuple[object, Head] = None, UPDATE.begin()
 
     def _serve(self, registry: Registry) -> None:
-        """Each registry that is made with this registrar calls this."""
+        """Called by each Registry that is created with this registrar."""
         self._registries.append(weakref.ref(registry, self._registries.remove))
 
     def register(self, address: int, nbytes: int, info: MemInfo, access: Access) -> Registration:
@@ -122,7 +122,7 @@ class Nixl:
         try:
             locked(self._lock, self._add, handles, rows, keys if remote else [])
             return handles
-        except BaseException:  # such as a signal handler's, before or after the agent's call
+        except BaseException:  # for example from a signal handler, before or after the agent's call
             with contextlib.suppress(Exception):
                 self.deregister_many(handles)
             raise
@@ -147,7 +147,7 @@ class Nixl:
             self._live.update(keys)
 
     def _remove(self, handles: list[Registration]) -> None:
-        """Passes over the handles that have ended, so it can be repeated."""
+        """Deregisters the handles. Skips any that have already ended, so it is safe to repeat."""
         handles = list(filter(self._open.__contains__, handles))
         if keys := [handle._key for handle in handles if handle._remote]:
             self._version += 1
@@ -157,7 +157,7 @@ class Nixl:
             try:
                 self._backends.deregister([handle._row for handle in group], group[0].mem_type)
             except Exception as error:
-                if is_from_nixl(error):  # NIXL has done all that it can
+                if is_from_nixl(error):  # NIXL itself failed, so a retry would not help
                     self._open.difference_update(group)
                 raise
             self._open.difference_update(group)
@@ -178,8 +178,8 @@ class Nixl:
         """What a peer needs to catch up, as bytes for its `NixlPeer.apply`.
 
         `heard` is that peer's `NixlPeer.heard`. With None, any peer can apply the update, in any
-        order. With a `batch` that has remote access, the update brings the batch's rows and the
-        keys to them. Without one, it brings the keys of all valid remote regions.
+        order. With a `batch` that has remote access, the update carries the batch's rows and their
+        keys. Without a batch, the update carries the keys of all valid remote regions.
         """
         if batch is None:
             # Outside the lock: a registry may wait for a thread that is in `deregister`.
@@ -187,7 +187,8 @@ class Nixl:
             for registry in filter(None, [known() for known in tuple(self._registries)]):
                 if not registry._closed:
                     valid += registry._remote_handles()
-                    registry._end_dead(True)  # so that this update withdraws the others' keys
+                    # End the invalid regions now, so that this update withdraws their keys.
+                    registry._end_dead(True)
             return UPDATE.pack(*locked(self._lock, self._news, heard, valid, REMOTE), *Rows())
         require_valid(batch, "batch")
         (layouts, rows), (question, head) = batch._describe(), self._answered
@@ -199,7 +200,7 @@ class Nixl:
         return head.finish(packed)
 
     def _head(self, heard: bytes | None, about: tuple[Any, ...], manifest: bytes) -> Head:
-        """All of an update but its packed rows."""
+        """Builds every part of an update except its packed rows."""
         access, run_starts, handles, *_ = about
         self._require_open(handles)
         if handles and not access:
@@ -225,10 +226,11 @@ class Nixl:
         for key, handle in offered.items() if access & REMOTE_WRITE else ():
             if handle._remote & REMOTE_WRITE:
                 self._holds.offer(handle, key, heard.peer)
-        # NIXL keeps them in the order of their keys.
+        # Sorted, because NIXL keeps registrations in the order of their keys.
         lacking = [offered[key] for key in sorted(offered) if key not in held]
         # Loading one key also reloads the other keys in its metadata, even those that have ended.
-        # That does harm only if they could hide a later key.
+        # An ended key does harm only if it can hide a later key, which our own device numbers
+        # prevent.
         groups = _by_type(lacking) if self._backends.numbered else zip(lacking)
         new = [self._metadata(group) for group in groups]
         self._connection = self._connection or self._backends.connection()

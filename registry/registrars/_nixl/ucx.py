@@ -10,21 +10,22 @@ from typing import Any
 from memtype import MemInfo, MemType, Origin, UnavailableError
 from registry.registrars._nixl import cuda_ipc
 
-MOST_REPORTS = 16  # for one call. Each report searches UCX's queue of earlier ones.
-MOST_CACHED = 16_384  # where UCX has no device. Each range takes about 750 bytes.
-# The transports that only copy, and whose "registration" does nothing.
+MOST_REPORTS = 16  # per call, because each report searches UCX's queue of earlier reports
+MOST_CACHED = 16_384  # applies if UCX has no device; each range takes about 750 bytes
 COPYING = {b"self", b"tcp", b"posix", b"sysv", b"cma"}
 
 
 class Ucx:
     """UCX serves an agent's registrations from a cache of its own, which has no size limit.
 
-    Left alone, that cache gives a new registration the old pages or a wider key, and keeps an ended
-    one open and pinned. So a range is taken out of it just before it is registered, and again just
-    after. The registration outlives its place in the cache, and ends when NIXL deregisters it.
+    Left alone, that cache can give a new registration stale pages or too wide a key, and it keeps
+    an ended registration open and pinned. So this class removes each range from UCX's cache just
+    before registering the range, and again just after. The registration stays valid outside the
+    cache, until NIXL deregisters it.
 
-    That doubles the cost of a registration that pins nothing. Where UCX has no device at all, its
-    cache holds neither pages nor keys, so ranges are left in it until there are many.
+    The removals double the cost of a registration that pins nothing. If UCX has no device at all,
+    its cache holds neither pages nor keys, so ranges stay in the cache until there are more than
+    MOST_CACHED.
     """
 
     def __init__(self, agent: Any) -> None:
@@ -43,7 +44,8 @@ class Ucx:
         address = ctypes.addressof(ctypes.c_char.from_buffer(self._page))
         self._spare = agent.get_reg_descs([(address, 1, 0, "")], "DRAM")
         self._cuda: Any = None
-        with contextlib.suppress(OSError):  # UCX's CUDA transports have loaded it, if they run
+        # If UCX's CUDA transports are in use, they have loaded libcuda.
+        with contextlib.suppress(OSError):
             self._cuda = _loaded("libcuda.so.1")
         self._unsafe_chunks = cuda_ipc.unsafe_handle_types(_copies_of("libuct_cuda"))
 
@@ -66,7 +68,9 @@ class Ucx:
                 report(start, last + nbytes - start)
 
     def uncache_now(self, rows: list[tuple[int, int, int, str]]) -> None:
-        """UCX applies queued reports only at its next registration, so this makes one."""
+        """Removes the rows from UCX's cache at once. UCX applies queued reports only at its next
+        registration, so this method registers a spare page.
+        """
         if not self._has_devices:
             self._cached.update([row[0] for row in rows])
             if len(self._cached) <= MOST_CACHED:
@@ -78,9 +82,10 @@ class Ucx:
         self._cached.clear()
 
     def register_host_memory(self, listed: Any) -> None:
-        """Hides this thread's CUDA contexts meanwhile, or UCX would call `cuMemHostRegister`.
+        """Registers with this thread's CUDA contexts popped, or UCX would call `cuMemHostRegister`.
 
-        Such a pin acts on every copy in the process: after a free, it makes them send old bytes.
+        That call's pin affects every GPU copy in the process. After the memory is freed and its
+        address reused, those copies would read the old pages.
         """
         cuda, hidden = self._cuda, []
         try:
@@ -96,14 +101,15 @@ class Ucx:
 
 
 class _Component(ctypes.Structure):
-    """The start of `uct_component_attr_t`. Its mask asks for the two other fields."""
+    """The first fields of `uct_component_attr_t`. `mask` selects the fields that UCX fills in."""
 
     _fields_ = ("mask", ctypes.c_uint64), ("name", ctypes.c_char * 16), ("devices", ctypes.c_uint)
 
 
 def _has_devices() -> bool:
     """False only if UCX itself says that it has no device but those of the COPYING transports."""
-    if len(paths := _copies_of("libuct")) != 1:  # asking another copy would start that one
+    # Querying a copy that NIXL does not use would initialise that copy.
+    if len(paths := _copies_of("libuct")) != 1:
         return True
     uct, found, count = _loaded(paths.pop()), ctypes.POINTER(ctypes.c_size_t)(), ctypes.c_uint()
     uct.uct_query_components.restype = uct.uct_component_query.restype = ctypes.c_int8
@@ -121,7 +127,9 @@ def _has_devices() -> bool:
 
 
 def _copies_of(library: str) -> set[str]:
-    """The paths that it is loaded from. A wheel's copy has a name like libucm-f6ca5dec.so.0.0.0."""
+    """The paths of the loaded copies of a library. A wheel's copy has a name like
+    libucm-f6ca5dec.so.0.0.0.
+    """
     with open("/proc/self/maps", "rb") as maps:
         return set(re.findall(rf"/.*/{library}(?:-\w+)?\.so[.\d]*", os.fsdecode(maps.read())))
 

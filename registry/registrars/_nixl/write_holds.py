@@ -18,18 +18,20 @@ HOLD_SECONDS = 10.0
 @dataclass(slots=True)
 class _Hold:
     key: int
-    peers: set[bytes] = field(default_factory=set)  # b"" stands for those that sent no `heard`
-    version: int = 0  # the first version of the updates that lacks the key
+    peers: set[bytes] = field(default_factory=set)  # b"" represents peers that sent no `heard`
+    version: int = 0  # the first update version that no longer has the key
     deadline: float = 0.0
 
 
 class WriteHolds:
-    """Hold `lock` for every method. They take the registrar's handles."""
+    """The caller must hold `lock` for every method. Each `handle` comes from the registrar."""
 
     def __init__(self, lock: object) -> None:
         self._lock = lock
         self.buffers: dict[object, dict[object, object]] = {}
-        """For each handle, the buffers by range. A registry adds one at each release."""
+        """For each handle, the held buffers, keyed by range. A registry adds a buffer at each
+        release.
+        """
         self._open: dict[object, _Hold] = {}
         self._ended: dict[object, _Hold] = {}  # in the order of their deadlines
         self._timer: threading.Thread | None = None
@@ -50,10 +52,10 @@ class WriteHolds:
                 self._timer.start()
 
     def hear(self, heard: Heard) -> None:
-        """Takes note of what a peer holds.
+        """Records which keys a peer holds, and frees the buffers that no peer can still write to.
 
-        A peer that lacks a key may still be about to receive it, unless the peer knows that the key
-        has ended.
+        A peer that lacks a key may still be about to receive that key, unless the peer knows that
+        the key has ended.
         """
         for handle, hold in list(self._ended.items()):
             if heard.version >= hold.version and hold.key not in heard.keys:
