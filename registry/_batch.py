@@ -15,12 +15,12 @@ from registry._core import Lease
 from registry._types import Handle, Region, RegistrationError
 
 MOST_ROWS = 1 << 22
-_MAPPINGS = dict, Mapping  # dict first, since testing for an abstract class is slow
+_MAPPINGS = dict, Mapping  # dict first, because isinstance is slow for an abstract class
 _ONE_BUFFER = bytes, bytearray, str, array.array, mmap.mmap
 
 
 def rows_of(buffers: Any) -> tuple[Any, tuple[str, ...] | None]:
-    """The argument of `acquire_many` as an N x 2 array or a list, and the rows' names, if any."""
+    """Returns `acquire_many`'s argument as an N x 2 array or a list, and any row names."""
     if type(buffers) is list and len(buffers) <= MOST_ROWS:
         return buffers, None
     shape = getattr(buffers, "shape", None)
@@ -81,10 +81,10 @@ class Leases(Sequence[Lease[Handle]]):
     def refresh(
         self, buffers: Iterable[Any] | Mapping[str, Any] | None = None, *, wait: object = True
     ) -> bool:
-        """For the leases of `publish_many`: registers again whatever has moved or lost its pages.
+        """Re-registers the buffers that have moved or lost their pages. Only for `publish_many`.
 
-        Pass `buffers` after a reload that made new ones. `wait` is as in `acquire`. Returns True
-        if peers need new keys or a new manifest. After an error it can be called again.
+        Pass `buffers` after a reload that created new buffers. `wait` is as in `acquire`. Returns
+        True if peers need new keys or a new manifest. After an error, you can call `refresh` again.
         """
         raise RegistrationError("only the leases of publish_many can be refreshed")
 
@@ -96,7 +96,8 @@ class Leases(Sequence[Lease[Handle]]):
 
     def _describe(self) -> tuple[bytes, _core.Batch]:
         """The rows' layouts (empty without names) and the rows, both from the same refresh."""
-        rows, names, buffers = self._batch, self.names, self._buffers  # no other thread runs here
+        # Read all three in one statement, during which no other thread can run.
+        rows, names, buffers = self._batch, self.names, self._buffers
         return b"" if names is None else _manifest.layouts_of(names, buffers), rows
 
     def match(self, manifest: bytes) -> tuple[list[int], list[int], list[int]]:
@@ -136,7 +137,7 @@ class Leases(Sequence[Lease[Handle]]):
 
     @functools.cached_property
     def regions(self) -> dict[int, Region[Handle]]:
-        """The regions that the leases are on, each once, by id."""
+        """The distinct regions that these leases use, keyed by region id."""
         return self._batch.regions()
 
     @overload

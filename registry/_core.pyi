@@ -44,9 +44,13 @@ class Core:
         list[tuple[int, int, int]],
         tuple[list[tuple[int, int, int, float, int]], _Held, list[_Held]],
     ]:
-        """The plain counters; rows of (type, back end, hits, misses);
-        sizes by exponent; the reasons for not caching; the rows of `RegistryStats.reuse`; and
-        rows of (caller, cause, count, seconds, bytes), with all leases and those of each caller."""
+        """Returns all the statistics, as a tuple.
+
+        Its items are the plain counters; rows of (type, back end, hits, misses); sizes by exponent;
+        the reasons for not caching; the rows of `RegistryStats.reuse`; and a last tuple. That tuple
+        has rows of (caller, cause, count, seconds, bytes), the total of held leases, and the held
+        leases of each caller.
+        """
     def name_callers(self, find: Callable[[], int], /) -> int:
         """Makes each miss from Python call `find`, which returns a number for its caller.
 
@@ -55,9 +59,9 @@ class Core:
     @property
     def wants_thread(self) -> bool: ...
     def await_dead(self, nanoseconds: int, /) -> None:
-        """Waits until a region is dead or the registry is closed, at most this long."""
+        """Waits until a region is dead or the registry is closed, for at most `nanoseconds`."""
     def become_orphan(self) -> None:
-        """Makes the misses of all registries call `close_orphans`, until this one is closed."""
+        """Makes every registry's misses call `close_orphans`, until this registry is closed."""
 
 @final
 class Lease(Generic[Handle]):
@@ -75,7 +79,7 @@ class Lease(Generic[Handle]):
         """The address minus the region's start."""
     @property
     def handle(self) -> Handle:
-        """What the registrar returned. An empty buffer is not registered, so there it is None."""
+        """What the registrar returned. None for an empty buffer, which is not registered."""
     @property
     def info(self) -> MemInfo:
         """What memory it is. None for an empty buffer."""
@@ -95,14 +99,16 @@ class Batch:
     def __len__(self) -> int: ...
     def __getitem__(self, index: int, /) -> Lease: ...
     def column(self, which: int, /) -> bytes:
-        """As 64-bit words: 0 the addresses, 1 the lengths, 2 the offsets, 3 the region ids."""
+        """One column, as 64-bit words. `which` is 0 (addresses), 1 (lengths), 2 (offsets) or 3
+        (region ids).
+        """
     def packed(self) -> bytes:
         """The addresses and lengths, as packed_rows.c describes."""
     def regions(self) -> dict[int, Region]: ...
     def handles(self) -> list[Any]:
         """The handle of each run of rows on one region."""
     def run_starts(self) -> bytes:
-        """The first row of each of those runs, as 64-bit words."""
+        """The first row of each run that `handles` lists, as 64-bit words."""
     def valid(self) -> bool: ...
     @property
     def released(self) -> bool: ...
@@ -139,10 +145,10 @@ class Base(Generic[Handle]):
     ) -> Lease[Handle]:
         """A lease on a registration of a buffer, or of `nbytes` at an address.
 
-        `access` defaults to local, as much as the memory allows. `hint` is as in `detect`.
-        A buffer whose bytes are not its values in C order needs `span=True`.
-        For GPU memory it returns once the work queued on the current stream is done. `wait` may
-        name an event or a stream instead, or be False if you have ordered the work yourself.
+        `access` defaults to local, as much as the memory allows. `hint` is as in `detect`. A buffer
+        whose bytes are not its values in C order needs `span=True`. For GPU memory, the call
+        returns once the work queued on the current stream is done. `wait` may name an event or a
+        stream instead, or be False if you have ordered the work yourself.
         """
     def try_acquire(
         self,
@@ -155,7 +161,7 @@ class Base(Generic[Handle]):
         span: bool = False,
         wait: object = True,
     ) -> Lease[Handle] | None:
-        """Like `acquire`, but returns None where that would have to register or wait."""
+        """Like `acquire`, but returns None instead of registering or waiting."""
     @property
     def _registrar(self) -> object: ...
     def _attach(
@@ -192,10 +198,12 @@ class Base(Generic[Handle]):
     ) -> Batch: ...
     def _keep(self, target: object, nbytes: object, /) -> Keep: ...
     def _invalidate(self, address: int, nbytes: int, asked: bool, may_deregister: bool, /) -> None:
-        """Unless the user has `asked` for it, a failure to deregister is only logged."""
+        """Ends the regions in a range. A failure to deregister raises if `asked`, or else is
+        logged.
+        """
     def _flush(self, asked: bool, /) -> None: ...
     def _end_dead(self, search: bool, /) -> None:
-        """Deregisters the dead regions. With `search`, it first tests all that can die silently."""
+        """Deregisters dead regions. With `search`, first looks for frees that made no event."""
     def _take_turn(self, search: bool, /) -> bool:
         """Like `_end_dead`, for the registry's thread. Returns False once Python is exiting."""
     def _close(self) -> None: ...
@@ -209,7 +217,7 @@ def install(
     accesses: list[Access],
     **called: Callable[..., Any],
 ) -> None:
-    """Gives C the Python classes and functions that it calls. binding.h lists them."""
+    """Passes the C core the Python classes and functions that it calls. binding.h lists them."""
 
 def thread_is_busy() -> bool:
     """Whether this thread is inside a miss or a deregistration, of any registry."""
@@ -228,14 +236,14 @@ def publish_rows(
     """Makes a publication of each row that is not empty."""
 
 def owners(batch: Batch, /) -> list[object]:
-    """What holds the memory of each row that `read_rows` has read."""
+    """For each row from `read_rows`, the object that keeps the row's memory alive."""
 
 def hold(publication: Lease, owner: object, /) -> None:
-    """Makes a publication hold this object, as it would hold its buffer."""
+    """Makes a publication keep `owner` alive, in place of its buffer."""
 
 def observe(batch: Batch, publications: list[Lease | None], /) -> None:
-    """Puts each row that `read_rows` has read on its publication, with no reference to it."""
+    """Attaches each row from `read_rows` to its publication, as an observer with no reference."""
 
 def wait_for(batch: Batch, wait: object, /) -> None: ...
 def release_all(leases: tuple[Lease, ...], /) -> None:
-    """Releases leases of one registry, with one call to its registrar where it can."""
+    """Releases leases that share a registry, with a single registrar call if possible."""

@@ -13,7 +13,9 @@ from registry._types import RegistrationError
 
 
 def explain(text: str, cause: BaseException | MemInfo | None, code: int) -> RegistrationError:
-    """`cause` is an error, or the answer that says why memory is UNKNOWN. `code` is an errno."""
+    """Builds the error. `cause` is an exception, or the MemInfo that says why memory is UNKNOWN.
+    `code` is an errno.
+    """
     if isinstance(cause, MemInfo):
         return RegistrationError(f"{text}: {cause.reason}")
     if cause is None and code:  # from a native registrar
@@ -37,10 +39,10 @@ def name_row(error: BaseException, row: int, names: Sequence[str] | None) -> Non
 
 
 def from_signal_handler(error: BaseException | None) -> BaseException | None:
-    """The error, or the one that caused it, if a signal handler raised it.
+    """Returns the exception in `error`'s chain of causes that a signal handler raised, or None.
 
-    A handler's frame is recognised by its arguments: Python passes a handler the frame that calls
-    it. If the function has deleted its arguments, it is compared with the installed handlers
+    A handler's frame is recognised by its arguments: Python passes each handler the calling frame.
+    If a function has deleted its arguments, its code is compared with the installed handlers
     instead.
     """
     for _ in range(16):

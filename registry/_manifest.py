@@ -1,6 +1,6 @@
-"""A manifest says what a batch's rows are, so that another process can pair them with its own.
+"""A manifest describes a batch's rows, so that another process can pair them with its own rows.
 
-Its fields are the layouts, the addresses and the lengths. The layouts are a JSON list with
+A manifest's fields are the layouts, the addresses and the lengths. The layouts are a JSON list with
 `[name, dtype, shape, strides]` for each row. Strides are in bytes.
 """
 
@@ -24,7 +24,7 @@ _quote = reprlib.Repr()  # a peer's names may be long, or hold control character
 _quote.maxstring = 200
 _quote.maxlist = _quote.maxtuple = 16
 _recent: tuple[tuple[object, bytes], ...] = ()
-"""The latest results of `layouts_of` for torch tensors. The same weights are offered often."""
+"""Recent results of `layouts_of` for torch tensors, cached because the same weights recur."""
 
 
 def encode(layouts: bytes, rows: "Batch") -> bytes:
@@ -34,7 +34,8 @@ def encode(layouts: bytes, rows: "Batch") -> bytes:
 def pair(
     names: Names, buffers: list[Any], nbytes: memoryview, manifest: bytes
 ) -> tuple[list[int], list[int]]:
-    """For each local row, the number and the address of the manifest's row of the same name.
+    """For each local row, finds the manifest row with the same name. Returns their indexes and
+    addresses.
 
     Raises ValueError unless both sides have the same names, each with the same layout.
     """

@@ -1,8 +1,8 @@
 """The envelope of the bytes that processes exchange: manifests, and NIXL's updates.
 
-A message is a tag, its fields, and a CRC-32 of all that. Each field but the last follows its size.
-The tag's last character is the format's version. Numbers have 64 bits and are little-endian, as on
-every machine that memtype runs on.
+A message is a tag, its fields, and a CRC-32 of all that. Every field except the last is preceded by
+its size. The tag's last character is the format's version. Numbers have 64 bits and are
+little-endian, as on every machine that memtype runs on.
 """
 
 import struct
@@ -27,7 +27,7 @@ class Head(NamedTuple):
 
 
 class Format:
-    """One kind of message. `maker` is the call that returns it, for error messages."""
+    """One kind of message. `maker` names the API call that produces it, for error messages."""
 
     def __init__(self, tag: bytes, maker: str, fields: int) -> None:
         self._tag, self._maker, self._fields = tag, maker, fields

@@ -14,9 +14,9 @@ def refuse_layout(buffer: object, any_order: bool) -> NoReturn:
 
 
 def bounds(buffer: object) -> tuple[int, int] | None:
-    """The start and end of all the memory of the object that a view is cut from, if known."""
+    """The start and end of the whole object that a view was cut from, or None if unknown."""
     try:
         found = support.allocation(buffer)[1]
-    except Exception:  # a framework's own error: the region is then not grown
+    except Exception:  # a framework's own error; without bounds, the region is not widened
         return None
     return None if found == _GONE else found

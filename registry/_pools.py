@@ -1,6 +1,6 @@
 """Chooses the ranges that `publish_many` registers.
 
-They are as few as possible, without giving peers access to any other data.
+It picks as few ranges as it can without giving peers access to any other data.
 """
 
 import sys
@@ -11,7 +11,7 @@ from memtype import MemInfo, MemType, Origin, support
 from registry import _core, _owners
 from registry._traits import UNLIMITED, Traits
 
-GPU_PADDING = 512  # the most that an allocator rounds a block of GPU memory up to
+GPU_PADDING = 512  # allocators round GPU blocks up to a multiple of at most this size
 SMALLEST_BLOCK = 256  # CUDA's alignment: no allocator's block fits in a smaller gap
 
 Range = tuple[int, int]
@@ -26,7 +26,7 @@ class Piece(tuple[int, int]):
 
 
 def longest_range(traits: Traits) -> int:
-    """The most bytes that fit in one region, however they are aligned."""
+    """The longest range that fits in one region, whatever the range's alignment."""
     if not traits.max_size:
         return UNLIMITED
     whole = traits.max_size - traits.max_size % traits.alignment
@@ -39,9 +39,10 @@ def _indivisible(traits: Traits) -> int:
 
 
 def pieces_of(buffer: Any, address: int, nbytes: int, traits: Traits) -> list[Piece]:
-    """Cuts a buffer between its rows, so that a lease on any one row lies in one region.
+    """Cuts a buffer between its rows, so that a lease on any one row lies in one region. A row here
+    is a slice of the array, not an item of a batch.
 
-    Where regions cannot share a page, it cuts between pages instead.
+    If regions cannot share a page, the cuts fall on page boundaries instead.
     """
     most, unit = longest_range(traits), _indivisible(traits)
     is_bare = isinstance(buffer, tuple | list)
@@ -94,7 +95,9 @@ def join(
 
 
 def _are_neighbours(lower: Any, end: int, start: int, detect: Callable[[int], MemInfo]) -> bool:
-    """Whether one registration can reach from the end of `lower` to `start`, over padding only."""
+    """Whether one registration can span the gap from `end`, the end of `lower`, to `start`. The gap
+    must hold nothing but padding.
+    """
     if end != start and start % SMALLEST_BLOCK:
         return False
     a, b = detect(end - 1), detect(start)
@@ -113,9 +116,9 @@ def _are_neighbours(lower: Any, end: int, start: int, detect: Callable[[int], Me
 
 
 def _is_from_torchs_allocator(buffer: Any) -> bool:
-    """Whether it is in a block of torch's caching allocator, whose sizes are multiples of 512.
+    """Whether `buffer` comes from torch's caching allocator, whose blocks are multiples of 512.
 
-    A storage that wraps another library's memory cannot be resized.
+    The `resizable` test rules out a storage that wraps another library's memory.
     """
     torch = sys.modules.get("torch")
     return bool(

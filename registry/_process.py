@@ -29,8 +29,8 @@ _members: dict[_core.Core, Member] = {}
 orphans: list[tuple[_core.Core, Callable[[], None]]] = []
 """Registries that were garbage-collected while open, with the function that closes each.
 
-A finalizer cannot close them, because it may run inside their own registrar. The next miss of any
-registry does it.
+A finalizer cannot close a registry, because the finalizer may be running inside that registry's
+registrar. The next miss in any registry closes the orphans instead.
 """
 _this_thread = threading.local()
 _threads: dict[_core.Core, threading.Thread] = {}
@@ -49,7 +49,11 @@ def leave(core: _core.Core) -> None:
 
 
 def may_call_registrar(core: _core.Core) -> bool:
-    """False on a thread of memtype's own, such as a heap's, unless the registrar allows that."""
+    """Whether this thread may call the registrar.
+
+    memtype's own threads, such as a heap's, may do so only if the registrar is thread safe or the
+    registry has `background=True`.
+    """
     member = _members.get(core)
     if member is None or member.traits.thread_safe or member.background:
         return True
@@ -60,7 +64,8 @@ def close_orphans(only: _core.Core | None = None) -> None:
     if not orphans or _core.thread_is_busy() or getattr(_this_thread, "is_closing", False):
         return
     try:
-        _this_thread.is_closing = True  # a subclass's `close` may cause a miss, which comes here
+        # A subclass's `close` may cause a miss, which calls this function again.
+        _this_thread.is_closing = True
         for orphan in list(orphans):
             if only in (None, orphan[0]) and (orphan[0].inherited or orphan[0].callable_here):
                 _close(*orphan)
@@ -72,7 +77,7 @@ def close_orphans(only: _core.Core | None = None) -> None:
 
 def _close(core: _core.Core, close: Callable[[], None]) -> None:
     try:
-        close()  # another thread may be doing the same, which does no harm
+        close()  # another thread may be closing this registry too, which is harmless
     except Exception as error:  # there is no caller to raise it to
         _failures.log(error)
     if not core.closed and isinstance(registry := getattr(close, "__self__", None), _core.Base):
@@ -82,7 +87,7 @@ def _close(core: _core.Core, close: Callable[[], None]) -> None:
 def make_way(asking: _core.Base, code: int, count: int) -> bool:
     """Evicts other registries' idle regions, and returns whether any ended.
 
-    It is called when a registrar is out of resources and its own registry has nothing idle.
+    The core calls this when a registrar is out of resources and its own registry has nothing idle.
     ENOSPC means that a table is full, so then only registries on the same registrar can help.
     """
     ended = False
@@ -96,7 +101,9 @@ def make_way(asking: _core.Base, code: int, count: int) -> bool:
 
 
 def _before_fork() -> None:
-    """Ends idle regions that hide their pages from a child, which may need other data on them."""
+    """Ends the idle regions whose pages a forked child would lack. The child may need other data
+    that lies on those pages.
+    """
     for member in list(_members.values()):
         registry = member.registry()
         hides = member.traits.flags & _core.HIDES_PAGES_FROM_FORK
@@ -118,12 +125,14 @@ def start_threads() -> None:
 
 
 def _end_dead(member: Member) -> None:
-    """A registry's thread. It drops its reference between turns, so the registry can be freed."""
+    """The body of a registry's thread. It holds the registry only during each pass, so that the
+    registry can be garbage-collected.
+    """
     core, next_search, running = member.core, 0.0, True
     while running and not core.closed:
         if member.background:
             core.await_dead(int(_SEARCH_SECONDS * 1e9))
-        else:  # the next acquire usually comes first, and does the work
+        else:  # usually the next acquire ends the dead regions before this thread does
             time.sleep(_SEARCH_SECONDS)
         close_orphans(only=core)
         if due := time.monotonic() >= next_search:

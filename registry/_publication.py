@@ -33,17 +33,19 @@ class Terms(NamedTuple):
 
 
 class Publication(Leases[Handle]):
-    """The publications, or "pools", keep the regions open. The rows only observe them, so a region
-    whose pages have gone is deregistered at once."""
+    """A batch whose rows lie in published regions, which this class calls "pools".
+
+    The pools keep the regions open. The rows only observe the regions and hold no references, so a
+    region whose pages have gone is deregistered at once.
+    """
 
     def __init__(self, terms: Terms) -> None:
         super().__init__(terms.read([], None), None, [])
         self._terms = terms
         self._given: tuple[list[Any], tuple[str, ...] | None] = [], None
         self._unsplit = self._batch
-        """The rows as they were given.
-
-        If a row is split, only this batch notices when its object moves.
+        """The rows as the caller gave them, before splitting. If a split row's object moves, only
+        this batch notices.
         """
         self._pools: dict[Range, Lease[Handle]] = {}
         self._ranges: list[Range | None] = []
@@ -77,7 +79,7 @@ class Publication(Leases[Handle]):
                 elif self._is_unfinished or not self.valid:
                     self._replace(*self._given)
             finally:
-                if self._ended:  # by a callback or a signal handler, in the middle
+                if self._ended:  # a callback or signal handler released the leases meanwhile
                     self.__exit__()
             if self._told:  # a layout can change in place
                 self._describe()
@@ -100,7 +102,8 @@ class Publication(Leases[Handle]):
         batch = unsplit if buffers is given else terms.read(buffers, names)
         moved = (names, batch.packed()) != (self.names, self._batch.packed())
         self._changed |= moved
-        # If the old buffers still have these very bytes, the same padding lies between them.
+        # Skip publishing if the old buffers are still valid at the same addresses, because the
+        # padding between them is then unchanged too.
         must_publish = moved or self._is_unfinished or not self.valid
         self._given, self._is_unfinished = (given, given_names), True
         if must_publish:
@@ -113,8 +116,9 @@ class Publication(Leases[Handle]):
             _core.hold(pool, held[span])
         _core.observe(batch, [self._pools[span] if span else None for span in ranges])
         old = self._batch, self._unsplit
-        # Other threads see all the new rows at once. A column that one of them computed itself
-        # could be of the old rows, and would stay cached, so each is computed here.
+        # One update makes all the new rows visible to other threads at once. The cached columns are
+        # computed here, because another thread could otherwise compute a column from the old rows
+        # and cache it.
         new: Leases[Handle] = Leases(batch, names, buffers)
         columns = {name: getattr(new, name) for name in _COLUMNS if must_publish}
         vars(self).update(vars(new), **columns, _unsplit=unsplit, _is_unfinished=False)
@@ -130,7 +134,7 @@ class Publication(Leases[Handle]):
         self._withdraw_all_but(ranges)  # first, to make room
         try:
             self._publish(ranges, names)
-        except RegistrationError:  # a registrar may refuse a range that has several parts
+        except RegistrationError:  # a registrar may refuse a range that joins several buffers
             if ranges == (ranges := _pools.join(rows, buffers, traits, None)):
                 raise
             self._withdraw_all_but(ranges)
@@ -147,7 +151,7 @@ class Publication(Leases[Handle]):
     def _publish(self, ranges: list[Range | None], names: tuple[str, ...] | None) -> None:
         first_rows = {span: row for row, span in reversed(list(enumerate(ranges))) if span}
         new = {span: row for span, row in first_rows.items() if span not in self._pools}
-        # Each range takes the place of its first row, so errors name that row.
+        # Put each new range at the index of its first row, so that an error names that row.
         rows = [(0, 0)] * len(ranges)
         for (start, end), row in new.items():
             rows[row] = start, end - start
@@ -172,7 +176,8 @@ _SEGMENTS = type(segments(b"x"))
 
 
 def _listed(buffers: Any) -> tuple[list[Any], tuple[str, ...] | None]:
-    if isinstance(buffers, _SEGMENTS):  # as plain numbers, its rows would not hold their array
+    # The rows of segments would become plain numbers, which would not keep the array alive.
+    if isinstance(buffers, _SEGMENTS):
         raise TypeError("segments cannot be published: publish the whole array, or its dense views")
     rows, names = rows_of(buffers)
     return rows.copy() if isinstance(rows, list) else rows.tolist(), names
@@ -186,7 +191,9 @@ def _ranges(batch: _core.Batch) -> list[Range]:
 def _split(
     buffers: list[Any], names: tuple[str, ...] | None, read: _core.Batch, traits: Traits
 ) -> tuple[list[Any], tuple[str, ...] | None, Iterable[int]]:
-    """The rows and names once large buffers are cut up, and the buffer that each row is from."""
+    """Cuts up buffers that are too large. Returns the rows, their names, and the index of each
+    row's buffer.
+    """
     most = _pools.longest_range(traits)
     if max(memoryview(read.column(1)).cast("Q"), default=0) <= most:
         return buffers, names, range(len(buffers))

@@ -1,4 +1,4 @@
-"""The registration cache. This is its Python interface; its state and logic are in C (_core)."""
+"""The Python interface of the registration cache. Its state and logic are in C, in `_core`."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ if TYPE_CHECKING:
 
 
 class Keep:
-    """The caller's promise that some pages stay mapped. It holds the buffer until `release()`."""
+    """The caller's promise that some pages stay mapped. Holds the buffer until `release()`."""
 
     def __init__(self, registry: Registry, keep: _core.Keep) -> None:
         self._registry, self._keep = registry, keep
 
     def release(self) -> None:
-        """Ends the regions cached under it: idle ones now, the others at their last release."""
+        """Ends the keep and its regions: idle regions now, the others at their last release."""
         try:
             self._keep.release()
         finally:
@@ -47,8 +47,9 @@ class Registry(_core.Base[Handle]):
     When the idle regions exceed `max_regions` or `max_bytes`, the least recently used are evicted.
     A region with remote access ends at its last release, unless under `keep` or `keep_remote`.
     `on_register(region)` runs before a region's first lease, and `on_drop(region)` before it is
-    deregistered. With `background`, a thread does the deregistrations that a hit or a release
-    would do, wherever the memory cannot be freed meanwhile. Safe from any thread.
+    deregistered. With `background`, hits and releases leave their deregistrations to a thread,
+    except where the memory could be freed before that thread runs. A registry is safe to use from
+    any thread.
     """
 
     __slots__ = (
@@ -92,7 +93,7 @@ class Registry(_core.Base[Handle]):
         takes_many, holds = _traits.takes_many(registrar), getattr(registrar, "_write_holds", None)
         self._attach(core, registrar, takes_many, on_register, on_drop, holds)
         self._keeps: set[_core.Keep] = set()
-        """A keep stays in force even if the caller drops its `Keep`."""
+        """Holds every keep, so that a keep stays in force even if the caller drops its `Keep`."""
         self._keeps_limit = 64
         self._cache, self._traits = cache, traits
         self._read_stats = StatsReader(core, self)
@@ -102,7 +103,7 @@ class Registry(_core.Base[Handle]):
         self._core = core
         _process.join(self, core, traits, bool(background), self.name)
         if _core.native_traits(registrar) and _takes_host_memory(traits):
-            # Starts the host source now. Otherwise the first miss from C would need the GIL for it.
+            # Start the host source now, or the first miss from C would need the GIL to start it.
             support.vouch(cache, *extent(bytearray(1)))
         if serve := getattr(registrar, "_serve", None):
             serve(self)
@@ -161,8 +162,8 @@ class Registry(_core.Base[Handle]):
         """Publishes many buffers, such as a `state_dict`, in as few regions as it can.
 
         Buffers share a region if they touch, or if only a GPU allocator's padding lies between
-        them. A buffer over the registrar's `max_size` is cut between its rows, and each piece has
-        a lease of its own. `Leases.refresh` follows the buffers when they move.
+        them. A buffer over the registrar's `max_size` is cut between its rows, and each piece has a
+        lease of its own. If buffers move, `Leases.refresh` publishes them again.
         """
         terms = Terms(self, self._cache, self._traits, access, hint, span)
         leases: Publication[Handle] = Publication(terms)
@@ -176,17 +177,17 @@ class Registry(_core.Base[Handle]):
     def keep(self, target: object, /, nbytes: int | None = None) -> Keep:
         """Promises that these pages stay mapped, so that their regions can be cached.
 
-        Use it for memory that memtype cannot watch for frees. Hits on it skip every check. If the
-        cache does see a free, the promise still ends.
+        Use it for memory that memtype cannot watch for frees. Hits on kept memory skip every check.
+        If the cache does see a free, the keep ends anyway.
         """
-        kept = self._keep(target, nbytes)  # if it is dropped, the keep ends
+        kept = self._keep(target, nbytes)  # the keep ends if `kept` is garbage-collected
         if len(self._keeps) >= self._keeps_limit:
             self._drop_ended_keeps()
         keep = Keep(self, kept)
         try:
             self._keeps.add(kept)
             return keep
-        except BaseException:  # interrupted: the caller gets no Keep, so could never release it
+        except BaseException:  # interrupted: the caller gets no Keep to release
             self._keeps.discard(kept)
             raise
 
@@ -226,7 +227,7 @@ class Registry(_core.Base[Handle]):
             core.become_orphan()
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """Runs Registry's `__del__` after a subclass's, which may not know to call it."""
+        """Makes a subclass's `__del__` also run Registry's, which the subclass may forget."""
         super().__init_subclass__(**options)
         if (own := cls.__del__) is not Registry.__del__:
 
@@ -253,9 +254,10 @@ def _takes_host_memory(traits: _traits.Traits) -> bool:
 
 
 def _before_unmap(registry: Callable[[], Registry | None], address: int, nbytes: int) -> None:
-    """Ends the regions before the unmap.
+    """Ends the regions in a range that is about to be unmapped.
 
-    Without this, a guard that relies on a driver's stamp would notice only after the unmap.
+    Without this callback, a guard that relies on a driver's stamp would notice the change only
+    after the unmap.
     """
     if (alive := registry()) is None:
         _process.close_orphans()

@@ -31,15 +31,15 @@ class RegistryStats(support.Stats):
     - `merges`, `invalidations`, `evictions`: why regions ended.
     - `uncached`, `uncached_reasons`: regions that served one lease only, and why.
     - `regions`, `bytes`, `peak_bytes`: what is registered now, and the most bytes so far.
-    - `miss_seconds`: time in misses, deregistrations and callbacks, without the cache's own.
-    - `causes`: `misses` and `miss_seconds`, split by cause. A deregistration outside a miss counts
-      for the miss that made its region.
+    - `miss_seconds`: time in misses, deregistrations and callbacks, excluding time in the cache.
+    - `causes`: `misses` and `miss_seconds`, split by cause. A deregistration outside a miss is
+      charged to the miss that made its region.
     - `leases`, `held_bytes`, `oldest_lease_seconds`: the leases held now. Ages count from each
-      region's latest lease. Hits do not read the clock, so after one the age is a lower bound.
+      region's latest lease. Hits do not read the clock, so after a hit the age is a lower bound.
     - `callers`, `holders`: misses and held leases by call stack, with MEMTYPE_ADVICE=1. Up to 511
       stacks are told apart. `holders` is also saved when the registry closes or a lease is
-      garbage-collected. The saved table is shown if it holds more bytes, so that a dump at exit
-      still shows a leak.
+      garbage-collected. The saved table is shown if it has more bytes than the current table, so
+      that a dump at exit still shows a leak.
     - `reuse`: rows of `(regions, bytes, count)`. `count` misses would have been hits with
       `max_regions` and `max_bytes` that large.
     - `waits`, `wait_seconds`: the calls that waited for a GPU, and for how long.
@@ -96,7 +96,7 @@ class _Callers:
 
 
 class StatsReader:
-    """Reads a core's counters. It does not hold the Registry, so dumps can outlive that."""
+    """Reads a core's counters. Holds the Registry only weakly, so a dump works after it is gone."""
 
     def __init__(self, core: _core.Core, registry: _core.Base) -> None:
         self._core, self._callers = core, _Callers()
@@ -105,7 +105,7 @@ class StatsReader:
             self._callers.bound = core.name_callers(self._callers)
 
     def note_copies(self) -> None:
-        """Saves the registrar's `copied_bytes`, for dumps that are made after it has gone."""
+        """Saves the registrar's `copied_bytes`, for dumps made after the registrar is gone."""
         if (registry := self._registry()) is not None:
             self._copied_bytes = getattr(registry._registrar, "copied_bytes", 0)
 

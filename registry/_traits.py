@@ -26,7 +26,7 @@ class Traits(NamedTuple):
     max_size: int
     """0 means no limit."""
     types: int
-    """The bit `1 << type.value` for each type that it takes; 0 for all."""
+    """The bit `1 << type.value` for each type that the registrar accepts; 0 means all types."""
     flags: int
     holds_owner: bool
     thread_safe: bool
@@ -45,7 +45,8 @@ def takes_many(registrar: Any) -> bool:
     """Whether to use `register_many` and `deregister_many`.
 
     A subclass or wrapper that overrides only `register` or `deregister` expects to see every
-    region. So the batch methods are used only if the same class, or a subclass of it, defines them.
+    region. So the batch methods are used only if they are defined in the same class as `register`
+    and `deregister`, or in a subclass of that class.
     """
     places = [getattr(registrar, "__dict__", {}), *map(vars, type(registrar).__mro__)]
 
@@ -122,7 +123,7 @@ def _lock_budget(traits: Traits) -> int:
 
 
 def _is_exempt() -> bool:
-    """Whether CAP_IPC_LOCK lifts the memlock limit. It does only in the initial user namespace."""
+    """Whether CAP_IPC_LOCK lifts the memlock limit, which needs the initial user namespace."""
     try:
         with open("/proc/self/status") as status, open("/proc/self/uid_map") as users:
             capabilities = next(line for line in status if line.startswith("CapEff:")).split()[1]

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 from memtype import MemInfo, MemtypeError
 
 # The type that a registrar's `register` returns. The default lets users write a bare `Registry` or
-# `Lease`. Only type checkers need it, and `typing.TypeVar` takes none before Python 3.13.
+# `Lease`. Only type checkers need the default, and `typing.TypeVar` accepts no default before
+# Python 3.13.
 if TYPE_CHECKING:
     import typing_extensions
 
@@ -48,26 +49,31 @@ class Registrar(Protocol[Handle]):
     When out of resources, raise `MemoryError`, or `OSError` with ENOMEM, ENOSPC or EAGAIN. The
     registry then evicts idle regions and tries again. Optional members:
 
-    - `alignment`: regions start and end on multiples of it (default: the page).
-    - `max_size`: the largest region that it takes.
-    - `types`: the `MemType`s that it takes.
-    - `exact`: regions are never aligned, widened or merged. Idle ones that overlap end first.
-    - `overlaps = False`: it is never given a range that overlaps a live one. A view's whole array
-      is then registered, with all the access that the memory allows, so that its siblings hit.
-    - `holds_owner`: a region lasts only while a lease or a `keep` holds its buffer. Set it if a
-      registration affects other code, as mlock makes madvise fail. `info.base` and `info.size` then
-      describe the whole array that the range lies in or, for a bare address, the region.
-    - `thread_safe = False`: memtype's own thread must not call it, unless `background=True`.
-      Nothing then releases freed memory until the next call, so by default idle regions hold at
-      most 64 MiB.
-    - `single_thread`: the same, and only the thread that registers may call it.
+    - `alignment`: regions start and end on multiples of this size (default: the page).
+    - `max_size`: the size of the largest region that the registrar accepts.
+    - `types`: the `MemType`s that the registrar accepts.
+    - `exact`: regions are never aligned, widened or merged. Idle regions that overlap a new region
+      are deregistered first.
+    - `overlaps = False`: the registrar is never given a range that overlaps a live registration. A
+      view's whole array is then registered, with all the access that the memory allows, so that
+      other views of that array hit.
+    - `holds_owner`: a region lasts only while a lease or a `keep` holds its buffer. Set this if a
+      registration affects other code: for example, mlock makes madvise fail. `info.base` and
+      `info.size` then describe the whole array that the range lies in or, for a bare address, the
+      region.
+    - `thread_safe = False`: memtype's own thread must not call the registrar, unless
+      `background=True`. Nothing then releases freed memory until the next call, so by default idle
+      regions hold at most 64 MiB.
+    - `single_thread`: like `thread_safe = False`, and only the thread that registers may call the
+      registrar.
     - `locks_pages`: its registrations count against RLIMIT_MEMLOCK.
-    - `hides_pages_from_fork`: a forked child lacks the pages that it has registered, so idle
-      regions are deregistered before `os.fork`.
+    - `hides_pages_from_fork`: registered pages are missing in a forked child, so idle regions are
+      deregistered before `os.fork`.
     - `register_many(ranges, info, access)`, `deregister_many(handles)`: the two calls, for many
       regions at once. `ranges` is a list of `(address, nbytes)`, in order and with no overlap, all
       of one type and device. Return a handle for each, or raise and leave none registered: the
-      registry then asks for them one by one. They are not used with `on_register` or `on_drop`.
+      registry then registers the ranges one by one. These two methods are not used with
+      `on_register` or `on_drop`.
     - `copied_bytes`: a count of the bytes of mapped files that its registrations have copied.
     - `keys(handle) -> (lkey, rkey, address)`: what a caller in C needs for a work request.
     """
