@@ -1,4 +1,4 @@
-"""Memory that the cache knows without asking, and that can be shared between processes."""
+"""Allocates memory that needs no driver query to detect, and that processes can share."""
 
 from memtype.heap._buffer import Buffer
 from memtype.heap._errors import HeapError, ShareError

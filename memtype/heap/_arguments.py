@@ -1,4 +1,4 @@
-"""Checks of what users pass."""
+"""Validates the arguments that users pass."""
 
 import operator
 from typing import Any

@@ -43,10 +43,11 @@ class Buffer(Handle):
         with `__cuda_stream__`, or a PyOpenCL command queue. Any other object will do if its
         `mark()` returns a marker with `done()`, such as a Future. Neither call may block.
 
-        Binds are counted, and releasing the returned `Hold` takes one off. The last release, or the
-        free, puts a marker such as a GPU event in the queue, and the memory waits for that. During
-        a stream capture the marker goes in after the capture. From another thread, the marker for a
-        per-thread default stream goes in the legacy default stream, which waits for it.
+        Binds are counted, and releasing the returned `Hold` undoes one bind. Releasing the last
+        `Hold`, or freeing the buffer, puts a marker such as a GPU event in the queue. The memory is
+        not reused until that marker is done. During a stream capture, the marker is added after the
+        capture ends. Another thread cannot reach a per-thread default stream, so it puts the marker
+        in the legacy default stream, which waits for the per-thread one.
         """
         ref = self._ref()
         block = ref.block
@@ -80,7 +81,7 @@ class Buffer(Handle):
         )
 
     def __array__(self, dtype: object = None, copy: bool | None = None) -> Any:
-        """numpy comes here when the buffer protocol fails, and would otherwise hide the reason."""
+        """Raises the buffer protocol's error, which numpy would otherwise hide."""
         import numpy
 
         return numpy.array(memoryview(self), dtype=dtype, copy=copy)
@@ -120,8 +121,9 @@ class Buffer(Handle):
         vendor = GPUS.get(self._block.info.backend or "")
         if (kind, device) == _CPU or not (vendor and vendor.cuda_array_interface):
             raise AttributeError("Only device and managed buffers have __cuda_array_interface__")
-        # This protocol tells us neither the consumer's stream nor when it is done. The consumer
-        # holds only this object, so the block must live as long as it does, even after free().
+        # This protocol tells us neither the consumer's stream nor when the consumer is done. The
+        # consumer holds only this Buffer, so the block must live as long as the Buffer does, even
+        # after free().
         self._lasting = self._ref()
         for stream in queues.current_streams(device):
             self.bind(stream)
@@ -136,7 +138,11 @@ class Buffer(Handle):
         return ref
 
     def _ref_for_cpu(self, lasting: bool = False) -> Ref:
-        """`lasting` is for a consumer that keeps only this object: free() must not end its use."""
+        """A Ref for use by the CPU.
+
+        Pass `lasting` if the consumer keeps only this Buffer. The memory then stays valid after
+        free(), for as long as the Buffer lives.
+        """
         info = self._block.info
         if self._block.usable and not (
             info.type is not MemType.DEVICE
@@ -151,7 +157,8 @@ class Buffer(Handle):
             self._lasting = ref
         device = ref.block.reclaimer.device
         if info.type is MemType.PINNED and device is not None:
-            # A GPU's copy from a heap's pinned memory can outlast the array that it was given.
+            # A GPU may still be copying from a heap's pinned memory after the source array is
+            # dropped.
             for stream in [*queues.current_streams(device)] or [0]:
                 self.bind(stream)
         return ref
@@ -174,7 +181,10 @@ def release(block: Block) -> None:
 
 
 def _device(block: Block) -> int | None:
-    """The GPU whose kernels use a block. An import may lie on another, which has no access."""
+    """The GPU whose kernels use a block.
+
+    Imported memory may lie on a different GPU, which has not been given access to this mapping.
+    """
     return block.reclaimer.device if block.device is None else block.device
 
 

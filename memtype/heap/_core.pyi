@@ -9,10 +9,11 @@ class Block:
     """One allocation of one range. When its last Handle or Ref goes, it joins the list `dead`."""
 
     address: int
-    nbytes: int  # as asked for
-    size: int  # as taken
+    nbytes: int  # the size that was asked for
+    size: int  # the size that the block occupies
     info: MemInfo
-    device: int | None  # the GPU that it was mapped for, where its reclaimer has no one device
+    # the GPU that the block was mapped for, if its reclaimer does not have a single device
+    device: int | None
     holders: Holders | None
     undo: Any  # what its reclaimer needs to give the memory back
     ticket: Ticket | None
@@ -45,7 +46,7 @@ class Ref:
     def block(self) -> Block: ...
 
 class Handle:
-    """The base of Buffer: the one reference that `give_up` ends before its object goes."""
+    """The base class of Buffer. It holds a reference to a block, which `give_up` can end early."""
 
     def __new__(cls, block: Block, /) -> Self: ...
     @property
@@ -54,13 +55,16 @@ class Handle:
 
 @final
 class Ticket:
-    """Keeps the lock of a loan (see _sharing/loans.py) without keeping its fd."""
+    """Holds a loan's file lock (see _sharing/loans.py) without keeping an fd open."""
 
     def __new__(cls, fd: int, /) -> Self: ...
 
 def dlpack(ref: Ref, device_type: int, device_id: int, versioned: bool, /) -> object: ...
 def free_segment_function() -> int:
-    """The address of a C function for torch, which notes a freed segment without the GIL."""
+    """The address of a C function that torch calls to free a segment.
+
+    The function only records the segment's address, so it needs no GIL.
+    """
 
 def drop_freed_segments(segments: dict[int, Ref], /) -> None:
-    """Deletes the addresses that have been noted since the last call."""
+    """Deletes from `segments` the addresses that torch has freed since the last call."""

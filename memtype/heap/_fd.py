@@ -1,4 +1,8 @@
-"""Memfds and fds. Pythons built against an old libc, as conda-forge's are, lack these names."""
+"""Helpers for memfds and fds.
+
+Some names that `os` and `fcntl` normally have are defined here, because Pythons built against an
+old libc, such as conda-forge's, lack them.
+"""
 
 import ctypes
 import os
@@ -37,7 +41,7 @@ def memfd(name: str, fds: list[int] | None = None) -> int:
 
 
 class Fd:
-    """An fd that is closed with its last reference, so that no thread closes it under another."""
+    """An fd that closes when its last reference goes, so never while another thread is using it."""
 
     number = -1
 

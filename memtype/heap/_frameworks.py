@@ -35,7 +35,8 @@ def torch_pool(arena: Arena) -> Any:
             drop_freed_segments(torch_segments)
             ref = _take(arena, nbytes, device, stream or 0)
             torch_segments[ref.block.address] = ref
-        except BaseException as error:  # C cannot pass it on; torch takes NULL for no memory
+        except BaseException as error:
+            # An exception cannot pass through C. torch reads a NULL result as out of memory.
             if not isinstance(error, MemoryError):
                 warnings.warn(
                     f"The heap could not allocate for torch: {error!r}",
@@ -57,8 +58,9 @@ def torch_pool(arena: Arena) -> Any:
 def _unlock_around_allocations(torch: Any) -> None:
     """Makes torch release its allocator's lock while it asks for a segment.
 
-    Taking a segment from a heap needs the GIL, and `torch.cuda.memory_stats()`, among others, waits
-    for that lock with the GIL held. Each thread would wait for the other.
+    Otherwise two threads could deadlock. One holds the allocator's lock, and needs the GIL to take
+    a segment from a heap. The other holds the GIL, and waits for that lock in a call such as
+    `torch.cuda.memory_stats()`.
     """
     settings = torch.cuda.memory._snapshot()["allocator_settings"]
     if settings.get("release_lock_on_cudamalloc"):

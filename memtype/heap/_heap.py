@@ -68,20 +68,20 @@ class Owner:
 
 
 class Heap(Owner):
-    """An allocator whose memory the cache knows without asking, and that can be shared.
+    """An allocator whose memory needs no driver query to detect, and can be shared.
 
     - `backend`: "host" (sealed memfds), "cuda" or "hip".
     - `device`: the GPU; by default the current one, or 0.
     - `chunk_size`: the largest piece that is mapped at once. Each host chunk takes an fd.
     - `reserve`: the bytes of addresses to reserve, and so the most that the heap can hold.
     - `peers`: further GPUs that may use the memory. Each needs peer access.
-    - `numa_node`: on a GPU back end, makes it pinned host memory on that node.
-    - `address`: where to reserve, if that is free.
+    - `numa_node`: on a GPU back end, makes the heap pinned host memory on that node.
+    - `address`: the address at which to reserve, used only if that range is free.
     - `cache`, `name`: the cache in which chunks are recorded, and the name in statistics.
 
     Chunks are mapped on demand, from 2 MiB and doubling up to `chunk_size`. CUDA chunks are
     RDMA-capable where the device allows. Buffers take multiples of 256 bytes, are placed by best
-    fit, and may span chunks. On the host, one of 32 MiB or more that needs new chunks gets its
+    fit, and may span chunks. On the host, a buffer of 32 MiB or more that needs new chunks gets its
     pages at once, as with `alloc`.
     """
 
@@ -120,9 +120,10 @@ class Heap(Owner):
         return arena.take(nbytes, align) or arena.grow_or_reclaim(nbytes, align)
 
     def trim(self) -> int:
-        """Gives idle chunks back, waiting for the device if there are any. Returns their bytes.
+        """Gives idle chunks back to the system, and returns their size in bytes.
 
-        Where unmapping a chunk would not free its memory (some ROCm releases), it keeps them.
+        If there are idle chunks, this first waits for the device. The chunks are kept where
+        unmapping would not free their memory, as in some ROCm releases.
         """
         sweep(thorough=True)
         return self._arena.trim()
@@ -137,7 +138,7 @@ class Heap(Owner):
         Turns on torch's allocator option `release_lock_on_cudamalloc`, which must stay on.
 
         torch splits the segments itself, and gives them back when the pool is gone. `use_mem_pool`
-        covers one thread, and `backward` runs on another unless
+        covers one thread, and `backward` runs on another thread unless
         `torch.autograd.set_multithreading_enabled(False)` is in force.
         """
         return _frameworks.torch_pool(self._arena)

@@ -30,8 +30,9 @@ def alloc(
     `backend` defaults to "host" for HOST, and otherwise to the first of "cuda" and "hip" that has
     a device. With a PyOpenCL context or queue as `context`, the memory is SVM.
 
-    HOST and PINNED buffers of 32 MiB or more get their pages at once: huge ones where the kernel
-    has them, on several threads. MemoryError says that they do not fit in the available memory.
+    HOST and PINNED buffers of 32 MiB or more have their pages faulted in at once, on several
+    threads, and as huge pages where the kernel has them. MemoryError means that the pages do not
+    fit in the available memory.
 
     Dropping the Buffer frees it. The driver's free, unlike a heap's, may wait for the device.
     """
@@ -107,7 +108,7 @@ def adopt(
 
 
 def window(refs: list[Ref], info: MemInfo, device: int | None, address: int, nbytes: int) -> Buffer:
-    """A Buffer, for kernels on `device`, inside memory that `refs` keep mapped."""
+    """A Buffer over part of the memory that `refs` keep mapped, for kernels on `device`."""
     return _hand_out(standalone.start(Undo(keep=tuple(refs))), info, device, address, nbytes)
 
 
@@ -123,7 +124,7 @@ def _hand_out(ref: Ref, info: MemInfo, device: int | None, address: int, nbytes:
 
 
 def free(buffer: Any) -> None:
-    """Frees a Buffer, or the one that starts at an address, wherever it came from."""
+    """Frees a Buffer of any origin, given either the Buffer or its start address."""
     if isinstance(buffer, Buffer):
         return buffer.free()
     if hasattr(buffer, "__len__"):

@@ -1,4 +1,4 @@
-"""Taking down what was set up in steps."""
+"""Undoes a setup that was done in several steps."""
 
 import contextlib
 import functools
@@ -13,13 +13,13 @@ class Repeatable(functools.partial[object]):
 
 
 def call_into(results: list[Any], function: Callable[..., Any], *args: object) -> Any:
-    """Calls a function in C and appends its result, with no moment for an interrupt in between."""
+    """Calls a C function and appends its result. No KeyboardInterrupt can come between the two."""
     results += itertools.starmap(function, [args])
     return results[-1]
 
 
 class Undo(list[Callable[[], object]]):
-    """Steps that run last first, inside `context()`. One that fails stays, to be tried again.
+    """Steps that run in reverse, inside `context()`. A step that fails is kept, to be retried.
 
     The objects in `keep` stay alive until every step has run.
     """

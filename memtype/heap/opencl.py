@@ -11,8 +11,9 @@ __all__ = ["svm"]
 def svm(buffer: Buffer, *queues: object) -> Any:
     """A `pyopencl.SVM` over the buffer, for `pyopencl.array.Array(data=...)` or a kernel.
 
-    Each of `queues` is bound. The memory is freed once the buffer and every such view are gone,
-    and each queue has done all that it was given until then.
+    Each of `queues` is bound to the buffer, as by `Buffer.bind`. The memory is freed once the
+    buffer and every such view are gone, and each queue has finished the work that was queued up to
+    that point.
     """
     if not isinstance(buffer, Buffer):
         raise TypeError(f"svm takes a Buffer from memtype.heap.alloc, not {type(buffer).__name__}")

@@ -21,7 +21,7 @@ _REENTERED = "A finalizer or signal handler interrupted this heap, and may only 
 
 class Arena(Reservation):
     abandoned = False  # its Heap was dropped without close()
-    recycles = True  # whether a block may be reused as soon as this process is done with it
+    recycles = True  # whether a block may be reused once this process has finished with it
 
     def __init__(
         self, backend: Backend, cache: Cache, chunk_size: int, reserve: int, preferred: int = 0
@@ -63,7 +63,7 @@ class Arena(Reservation):
                 self._collect()
             if not self.waiting and (buffer := self._take(nbytes, size, align)):
                 return buffer
-        standalone.poll()  # a sent array, or a view of another rank's copy, may hold our blocks
+        standalone.poll()  # a sent array, or a view of a peer's buffer, may still hold our blocks
         self.poll()
         if buffer := self._collect_and_take(nbytes, size, align):
             return buffer
@@ -170,7 +170,8 @@ class Arena(Reservation):
             self._torn = True
             if block and self.live.get(block.address) is block:
                 del self.live[block.address]
-            # A chunk that became ready stays: another thread may have a block in it by now.
+            # Keep any chunk that became ready, because another thread may have a block in it by
+            # now.
             self._retire([c for c in new if not c.ready and self.chunks.get(c.start) is c])
         self._unmap_going()
 
@@ -183,13 +184,14 @@ class Arena(Reservation):
         )
 
     def collect(self) -> None:
-        # In a finalizer this thread may hold the lock. The next call then does the work.
+        # In a finalizer, this thread may already hold the lock. If so, the next call into the heap
+        # does the work.
         if not self._lock._is_owned():
             with self._lock:
                 self._collect()
 
     def _collect(self) -> None:
-        """Lock held. Deals with the dead blocks.
+        """Lock held. Reclaims the blocks in `dead`, which have no references left.
 
         A block leaves `dead` only once it has been dealt with, so this is safe to repeat after an
         interrupt.
@@ -215,7 +217,9 @@ class Arena(Reservation):
     def _give_back(self, block: Block) -> None:
         """Lock held, and `_torn` set."""
         address, size = block.address, block.size
-        if block.undo:  # a peer may still map an exclusive chunk, so it is never reused
+        # `undo` lists an exclusive block's chunks. A peer may still map them, so they are never
+        # reused.
+        if block.undo:
             self._retire(block.undo)
         del self.live[address]
         self._taken -= size
@@ -247,7 +251,8 @@ class Arena(Reservation):
         """Unmaps idle chunks, except those whose serial is in `spared`. Returns their size."""
         if not self._idle_chunks(spared):
             return 0
-        self.backend.synchronize()  # work on an unbound queue would fault on unmapped memory
+        # work on a queue that was never bound could otherwise fault on the unmapped memory
+        self.backend.synchronize()
         with self._lock:
             idle = self._idle_chunks(spared)
             self._torn = True
@@ -274,7 +279,8 @@ class Arena(Reservation):
         if self not in reservations:
             return
         with self._lock:
-            # No block will be reused, and importers keep their chunks alive, so do not wait.
+            # Do not wait for importers: no block will be reused, and an importer keeps its own
+            # chunks alive.
             self.refusal, self.waits_for_importers = _CLOSED, False
             for block in list(self.live.values()):
                 block.give_up()
@@ -285,8 +291,8 @@ class Arena(Reservation):
             if not self.live:
                 self._finish()
         finally:
-            # Only now may other threads help. Otherwise close() could return while one of them is
-            # still unmapping a chunk.
+            # Only from here on may other threads give blocks back. Otherwise close() could return
+            # while one of them is still unmapping a chunk.
             self.eager = True
 
     def _pending(self) -> set[Block]:
@@ -320,11 +326,11 @@ def arena_at(address: int) -> Arena | None:
 
 
 def sweep(*, thorough: bool = False, background: bool = False) -> None:
-    """Takes back standalone blocks and those of closed heaps.
+    """Reclaims standalone blocks and the blocks of closed heaps.
 
     `thorough` checks every waiting block, closes dropped heaps, and waits for whatever the
-    collector has begun to give back. In the `background` a dropped GPU heap stays open: closing it
-    waits for its device, which would break a stream capture.
+    collector has begun to give back. With `background`, a dropped GPU heap stays open, because
+    closing a GPU heap waits for the device, and that would break a stream capture.
     """
     standalone.poll(everything=thorough)
     for arena in list(reservations):

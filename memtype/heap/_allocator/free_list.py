@@ -1,8 +1,8 @@
 """The free ranges of a heap: best fit, with splitting and coalescing.
 
 An extent is one such range. Extents of one size share a bin, and only the sizes are sorted: there
-are few of those however many extents there are. The same calls always give the same answers, which
-SymmetricHeap relies on.
+are few distinct sizes, however many extents there are. The same calls always give the same answers,
+which SymmetricHeap relies on.
 """
 
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ from memtype.heap._allocator.ranges import Range
 
 QUANTUM = 256  # every extent starts and ends at a multiple of this
 
-_TRIES = 16  # close fits to try for an alignment
+_TRIES = 16  # how many of the smallest extents to try for an aligned block
 _SPARE = 8  # empty bins to keep, since the same few sizes are soon needed again
 
 
@@ -25,13 +25,13 @@ class FreeList:
         self._sizes = SortedList()
         self._bins: dict[int, dict[int, None]] = {}  # size -> starts
         self._empty: dict[int, None] = {}  # sizes, oldest first
-        self._ends: dict[int, int] = {}  # by start
-        self._starts: dict[int, int] = {}  # by end
+        self._ends: dict[int, int] = {}  # each extent's end, keyed by its start
+        self._starts: dict[int, int] = {}  # each extent's start, keyed by its end
         for start, end in ranges:
             self.give(start, end)
 
     def take(self, size: int, align: int) -> int:
-        """Cuts `size` bytes from the smallest extent that has them. 0 if none has."""
+        """Cuts `size` bytes from the smallest extent with room. Returns the address, or 0."""
         bins = self._bins
         if align > QUANTUM:
             if not (start := self._aligned(size, align)):
@@ -43,7 +43,8 @@ class FreeList:
                         break
                 else:
                     return 0
-            start = starts.popitem()[0]  # unlike peeking, this does not slow down after deletions
+            # Use popitem, because peeking at a dict's last key gets slow after many deletions.
+            start = starts.popitem()[0]
         end = self._ends[start]
         self._remove(start, end)
         address = start + -start % align
@@ -63,7 +64,11 @@ class FreeList:
         self._add(start, end)
 
     def cut(self, start: int, end: int, holes: list[Range]) -> None:
-        """Removes what is free in [start, end). `holes`, if any, are all the gaps in that range."""
+        """Removes the free parts of [start, end).
+
+        If `holes` is not empty, it lists every part of the range that is not free, so only the
+        extents next to a hole are examined.
+        """
         for low, high in sorted(set(self.beside(holes))) if holes else self.all():
             if low < end and start < high:
                 self._remove(low, high)
@@ -107,7 +112,8 @@ class FreeList:
     def _aligned(self, size: int, align: int) -> int:
         """The start of an extent with room for an aligned block, or 0.
 
-        It tries a few of the smallest, and then one that has room wherever it starts.
+        Tries a few of the smallest extents, and then an extent so large that the block fits at any
+        alignment.
         """
         for least in (size, size + align - QUANTUM):
             fits = (

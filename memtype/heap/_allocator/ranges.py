@@ -10,7 +10,7 @@ def round_up(value: int, multiple: int) -> int:
 
 
 def join(ranges: Iterable[Range]) -> list[Range]:
-    """The union, in order, with ranges that touch made one."""
+    """The union of the ranges, in order. Adjacent ranges are merged."""
     joined: list[Range] = []
     for start, end in sorted(ranges):
         if joined:
@@ -43,10 +43,11 @@ def plan(
     step: int,
     grid: int,
 ) -> tuple[int, list[Range]] | None:
-    """The lowest place for a block in free and unmapped space, and the chunks that it lacks.
+    """Finds the lowest address for a block in free or unmapped space, and the chunks to map.
 
-    Chunks are multiples of `unit`, up to `chunk_size`. The last is stretched to `step` if it fits.
-    They end at multiples of `grid`, a divisor of `chunk_size`, where there is room.
+    A chunk's size is a multiple of `unit`, up to `chunk_size`. The last chunk is enlarged to `step`
+    bytes if there is room. Where there is room, chunks end at multiples of `grid`, which divides
+    `chunk_size`.
     """
     for start, end in join([*free, *holes]):
         address = round_up(start, align)

@@ -5,7 +5,8 @@ with no chunk, and a block is the part of the chunks that one buffer takes.
 
 `live` and `chunks` are the truth, and each change to them is atomic. The free lists and the totals
 are derived from them. A KeyboardInterrupt can come at any point of an update, so `_torn` is set
-during one: whoever next takes the lock and finds it set derives everything again.
+while an update runs. A thread that takes the lock and finds `_torn` set rebuilds the free lists and
+the totals.
 
 The lock covers only this bookkeeping. Chunks are mapped and unmapped outside it.
 """
@@ -41,7 +42,7 @@ class Chunk:
         self.size = self.end - self.start
         self.serial = next(_serials)
         self.undo = undo
-        self.exclusive = exclusive  # it never holds more than one buffer
+        self.exclusive = exclusive  # True if the chunk never holds more than one buffer
         self.handle: Any = None
         self.ready = False  # False while it is being mapped or unmapped
 
@@ -55,7 +56,7 @@ class Reservation(Reclaimer):
         multiple = max(backend.granularity, BASE_ALIGN) if backend.uniform else backend.granularity
         self.chunk_size = round_up(min(chunk_size, reserve), multiple)
         self.unit = self.chunk_size if backend.uniform else backend.granularity
-        # A huge page needs an address and an offset in its chunk that are both aligned.
+        # A huge page needs both its address and its offset within the chunk to be aligned.
         self._grid = math.gcd(self.chunk_size, BASE_ALIGN)
         self.reserve = round_up(reserve, self.unit)
         self.id = os.urandom(16)
@@ -100,10 +101,10 @@ class Reservation(Reclaimer):
     def export(self, chunk: Chunk, fds: list[int], *, again: bool) -> None:
         """Appends a new fd for a chunk that is in use.
 
-        With `again`, the chunk may be sent again, so a copy of the fd stays open. Making a GPU
-        chunk's fd and closing its last copy take far longer than all else in a send.
+        With `again`, the chunk may be sent again, so a copy of the fd stays open. That saves the
+        slowest steps of a send: creating a GPU chunk's fd, and closing the last copy of that fd.
         """
-        if not isinstance(self.backend, Gpu):  # the handle is the fd
+        if not isinstance(self.backend, Gpu):  # a host chunk's handle is already an fd
             call_into(fds, os.dup, chunk.handle)
             return
         if (kept := self._exports.get(chunk)) is None:
@@ -186,7 +187,7 @@ class Reservation(Reclaimer):
                         return
                     chunk = next(reversed(self._going))
                     self._going.popitem()
-                    if chunk.ready:  # its retirement was interrupted
+                    if chunk.ready:  # `_retire` was interrupted before it finished with this chunk
                         continue
                 self._exports.pop(chunk, None)  # an open fd would keep the chunk's memory alive
                 chunk.undo.run()
@@ -199,7 +200,7 @@ class Reservation(Reclaimer):
                 raise
 
     def _remove(self, chunk: Chunk) -> None:
-        """Lock held. The chunk is unmapped."""
+        """Lock held. Forgets a chunk that has been unmapped."""
         torn, self._torn = self._torn, True
         del self.chunks[chunk.start]
         if not torn:
@@ -208,7 +209,7 @@ class Reservation(Reclaimer):
             self._torn = False
 
     def _finish(self) -> None:
-        """Takes everything down, the reservation last. No block is live."""
+        """Unmaps every chunk, and then frees the reservation. No block may be live."""
         with self._lock:
             self._torn = True
             self._retire(self.ready_chunks())
@@ -226,7 +227,7 @@ class Reservation(Reclaimer):
         reservations.pop(self, None)
 
     def _disown(self) -> None:
-        """In a forked child: drops all but the mappings, since views may point into them."""
+        """In a forked child, drops everything except the mappings, which views may still use."""
         self.refusal, self._lock, self.eager = INHERITED, RLock(), False
         self.dead.clear()
         self.waiting.clear()

@@ -10,22 +10,23 @@ from typing import Any
 from memtype import Cache, Capability, MemInfo, MemType
 from memtype.heap._undo import Repeatable, Undo
 
-BASE_ALIGN = 2 << 20  # of every reservation
+BASE_ALIGN = 2 << 20  # the alignment of every reservation
 _ALL_BUT_EXPORTING = ~(Capability.SHARE_FD | Capability.LEGACY_IPC)
 
 
 class Backend(abc.ABC):
     """Memory of one kind, on one device.
 
-    A method that takes an `Undo` runs inside `active()`, and appends a step for each thing that it
-    sets up. The caller runs the Undo to free the result, or to clean up after a failure.
+    A method that takes an `Undo` runs inside `active()`, and appends a step to the Undo for each
+    thing that the method sets up. The caller runs the Undo to free the result, or to clean up after
+    a failure.
     """
 
     name: str
     device: int | None = None
     numa_node: int | None = None
     uniform = False  # whether all the chunks of a reservation must have one size
-    unmap_frees_memory = True  # False: only freeing the whole reservation frees it
+    unmap_frees_memory = True  # if False, memory is freed only with the whole reservation
     calls = 0
     seconds = 0.0
 
@@ -88,8 +89,8 @@ class Backend(abc.ABC):
 def record(cache: Cache, info: MemInfo, undo: Undo, *, imported: bool = False) -> MemInfo:
     """Records new memory in the cache.
 
-    The step that forgets it is appended last and so runs first: registrations end before the
-    mapping does.
+    The undo step that forgets the memory is appended last, so it runs first. That way,
+    registrations end before the memory is unmapped.
     """
     capabilities = info.capabilities
     if imported and capabilities is not None:

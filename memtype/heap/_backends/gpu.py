@@ -23,7 +23,9 @@ from memtype.heap._undo import Repeatable, Undo
 class _Mapping:
     address: int
     nbytes: int
-    certain: bool = False  # False if an interrupt may have come just before the map or the unmap
+    # Whether the chunk is certainly mapped. False around the map and unmap calls, where an
+    # interrupt could leave it either way.
+    certain: bool = False
 
 
 class Gpu(Backend):
@@ -149,7 +151,8 @@ class Gpu(Backend):
             return 0
         node = _numa_node(self.memory.pci_bus_id(self.device))
         address = Host().allocate(nbytes, MemType.HOST, undo, node).base
-        pages.advise(address, nbytes, pages.DONT_FORK)  # or each fork would copy every pinned page
+        # otherwise each fork would copy every pinned page
+        pages.advise(address, nbytes, pages.DONT_FORK)
         pinning = self.vendor.load("pinning")
         undo.append(Repeatable(pinning.unpin, address, self.device))
         with contextlib.suppress(MemoryError, DriverError):  # some kernels cap the size of one pin
@@ -172,7 +175,7 @@ class Gpu(Backend):
 
 
 def _numa_node(pci_bus_id: str | None) -> int:
-    """The NUMA node nearest to a device. If that is unknown it is -1, which means the caller's."""
+    """The NUMA node nearest to a device. If that is unknown, -1, which means the caller's node."""
     try:
         return int(Path(f"/sys/bus/pci/devices/{pci_bus_id}/numa_node").read_text())
     except OSError:

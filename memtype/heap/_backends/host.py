@@ -65,7 +65,8 @@ class Host(Backend):
         return fd
 
     def map(self, address: int, nbytes: int, handle: int, undo: Undo) -> None:
-        # To undo, map over the chunk. Unmapping would leave a hole for someone else to take.
+        # To undo the mapping, map over the chunk. Unmapping would leave a hole in the reservation,
+        # which another mmap could take.
         undo.append(Repeatable(lambda: self._call(_map, address, nbytes, 0, _ANONYMOUS | _FIXED)))
         self._call(_map, address, nbytes, _READ_WRITE, mmap.MAP_SHARED | _FIXED, handle)
         pages.advise(address, nbytes)

@@ -1,7 +1,7 @@
-"""Giving a large host buffer its pages at once: huge ones, on several threads.
+"""Faults in a large host buffer's pages at allocation, as huge pages and on several threads.
 
-Page faults are most of the time that pinning new memory takes. A driver takes them on one thread,
-and a GPU's driver holds up every other thread's calls meanwhile.
+Pinning new memory spends most of its time in page faults. A driver handles those faults on one
+thread, and a GPU's driver blocks every other thread's calls meanwhile.
 """
 
 import ctypes
@@ -17,7 +17,7 @@ CALLERS_NODE = -1
 
 # The work is done in slices, between which Python handles signals.
 _FIRST_SLICE, _LARGEST_SLICE = 128 << 20, 1 << 30
-_SLOW = 256 << 20  # bytes a second; small pages on one thread are several times as fast
+_SLOW = 256 << 20  # in bytes a second; small pages on one thread are several times faster
 _HUGE_PAGES, _SMALL_PAGES, DONT_FORK = 14, 15, 10  # for madvise
 
 _libc = ctypes.CDLL(None)
@@ -56,7 +56,7 @@ def fault_in(address: int, nbytes: int, *, shared: bool, node: int = CALLERS_NOD
         code = _core.fault_in(start, size, huge and shared, node)
         if code in (errno.ENOMEM, errno.EFAULT):
             raise MemoryError(f"The kernel ran out of pages for {nbytes} bytes. Ask for less.")
-        if code:  # before Linux 5.14: the first use takes the faults
+        if code:  # before Linux 5.14 this fails, and the pages fault in on first use
             return
         speeds[huge] = size / max(time.monotonic() - began, 1e-9)
         start, step = start + size, min(2 * step, _LARGEST_SLICE)

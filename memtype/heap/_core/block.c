@@ -10,8 +10,8 @@ static void drop_hold(Block *block)
     block->ended = 1;
     if (block->epoch != heap_epoch)
         return;
-    /* If no queue may still be using an imported block, release its exporter now, not at the next
-     * call into the heap. */
+    /* If no queue can still be using an imported block, let the exporter reuse the memory now, not
+     * at the next call into the heap. */
     if (block->holders == Py_None)
         Py_CLEAR(block->ticket);
     PyObject *type, *value, *traceback;
@@ -34,7 +34,8 @@ static int usable(const Block *block) { return block->owned && block->epoch == h
 
 static PyObject *new_holder(PyTypeObject *type, Block *block)
 {
-    block->holds++; /* count it first, since allocating can run a finalizer that frees the handle */
+    /* Count the hold first, because allocating can run a finalizer that frees the handle. */
+    block->holds++;
     Holder *self = (Holder *)PyType_GenericAlloc(type, 0);
     if (self)
         self->block = (Block *)Py_NewRef((PyObject *)block);
@@ -195,8 +196,8 @@ static void handle_dealloc(PyObject *self)
 static int handle_getbuffer(PyObject *self, Py_buffer *view, int flags)
 {
     view->obj = NULL;
-    /* numpy.ndarray(buffer=...) releases the export at once, and holds only the Handle. It can be
-     * recognised, because no other consumer asks for PyBUF_ANY_CONTIGUOUS. */
+    /* numpy.ndarray(buffer=...) releases the export at once, and holds only the Handle. We can
+     * recognise that consumer, because no other one asks for PyBUF_ANY_CONTIGUOUS. */
     int lasting = (flags & PyBUF_ANY_CONTIGUOUS) == PyBUF_ANY_CONTIGUOUS;
     PyObject *ref = PyObject_CallMethod(self, "_ref_for_cpu", "i", lasting);
     if (!ref)

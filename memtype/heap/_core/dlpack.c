@@ -31,7 +31,7 @@ static void delete_export(void *pointer)
 static void delete_old(dl_legacy *self) { delete_export(self); }
 static void delete_new(dl_versioned *self) { delete_export(self); }
 
-/* A consumer renames the capsule that it takes. */
+/* A consumer renames the capsule when it takes the export, so the original name means unused. */
 static void delete_unused(PyObject *capsule)
 {
     const char *name = PyCapsule_GetName(capsule);

@@ -10,8 +10,8 @@
 typedef struct {
     PyObject_HEAD
     unsigned long long address, nbytes, size;
-    Py_ssize_t holds;    /* the handle, while owned, and every Ref */
-    unsigned long epoch; /* heap_epoch when it was made; it differs in a forked child */
+    Py_ssize_t holds;    /* one for each Ref, and one for the Handle until it is freed */
+    unsigned long epoch; /* heap_epoch when the block was made; a fork changes heap_epoch */
     char owned, ended;
     PyObject *dead; /* the list that the block joins when its last hold goes */
     PyObject *reclaimer, *info, *device, *holders, *undo, *ticket;

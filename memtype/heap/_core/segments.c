@@ -1,8 +1,8 @@
 /* The function by which torch frees a segment of a heap.
  *
- * torch calls it with its allocator's lock held, and other threads wait for that lock with the GIL
- * held. So it must not take the GIL: it records the address, and a later call into the heap frees
- * the segment. */
+ * torch calls this function with the allocator's lock held, and other threads wait for that lock
+ * with the GIL held. So the function must not take the GIL. It only records the address, and a
+ * later call into the heap frees the segment. */
 #include "heap.h"
 
 #include <stdatomic.h>

@@ -1,1 +1,1 @@
-"""When a freed block may be used again: after its references, queues and importers."""
+"""Decides when a freed block may be reused: once its references, queues and importers are done."""

@@ -1,7 +1,8 @@
 """A thread that gives memory back when the program makes no further call into the heap.
 
 A finalizer can only queue a block, and nothing announces that a stream or a receiver has finished
-with one. So the thread polls. It starts once enough memory is at stake, and ends when none is left.
+with a block. So the thread polls. It starts once enough memory is waiting to be given back, and
+ends when no memory is waiting.
 """
 
 import atexit
@@ -20,7 +21,7 @@ _LONGEST_WAIT = 5.0
 
 
 class Collector:
-    """`collect` gives back what it can, and says whether anything is left to watch."""
+    """Calls `collect`, which gives memory back and returns whether any is still waiting."""
 
     def __init__(self, collect: Callable[[], bool]) -> None:
         self._collect = collect
@@ -32,16 +33,20 @@ class Collector:
         self._lock = RLock()
         self._exiting = threading.Event()
         self._thread: threading.Thread | None = None
-        self._bytes = 0  # announced since the thread's last round
+        self._bytes = 0  # the bytes passed to watch() since the thread's last round
         self._collecting = False
 
     def watch(self, nbytes: int = ENOUGH) -> None:
-        """Says that `collect` has this much more memory to check. The default starts the thread."""
+        """Adds `nbytes` to the memory that `collect` must check.
+
+        The default size is enough to start the thread.
+        """
         with self._lock:
             self._bytes += nbytes
             if self._bytes >= ENOUGH and not self._thread:
                 thread = threading.Thread(target=self._run, name="memtype-heap", daemon=True)
-                with contextlib.suppress(RuntimeError):  # no threads: the next call collects
+                # If no thread can be started, the next call into the heap collects instead.
+                with contextlib.suppress(RuntimeError):
                     thread.start()
                     self._thread = thread
 
@@ -78,7 +83,7 @@ class Collector:
                     return
 
     def _stop(self) -> None:
-        """A driver's own exit handler must not find this thread inside one of its calls."""
+        """Stops the thread, so that it is not in a driver when the driver's exit handler runs."""
         self._exiting.set()
         if thread := self._thread:
             thread.join()

@@ -86,7 +86,8 @@ class Holders:
             self._ended[wait] = None
             self._bound.pop(key, None)
         wait.done()
-        for old in list(self._ended):  # so that a long-lived buffer does not gather markers
+        # prune, so that a long-lived buffer does not accumulate markers
+        for old in list(self._ended):
             if not old.done():
                 break
             self._ended.pop(old, None)
@@ -105,7 +106,7 @@ class Holders:
 
 
 class Hold:
-    """The result of `Buffer.bind`. Unless it is released, the queue stays bound until the free."""
+    """The result of `Buffer.bind`. The queue stays bound until `release`, or the buffer's free."""
 
     __module__ = "memtype.heap"
     __slots__ = ("_block", "_once")

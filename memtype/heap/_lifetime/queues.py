@@ -1,4 +1,4 @@
-"""Queues: what runs work on a buffer after the call that asked for it has returned."""
+"""Queues: streams and other objects that run work on a buffer asynchronously."""
 
 import contextlib
 import os
@@ -55,15 +55,15 @@ class Stream:
         if self._thread not in (None, _this_thread()):
             handle = self._streams.DEFAULT  # the only way to wait for another thread's stream
         elif self._streams.idle(handle, self._context):
-            return _Passed()  # skip the event, which takes a moment even on an idle stream
+            return _Passed()  # skip the event, which takes time to complete even on an idle stream
         event = self._streams.record(handle, self._context)
         return None if event is None else _Event(self._streams, event, self._context)
 
 
 def adapt(obj: Any, backend: str | None, device: int | None) -> tuple[Hashable, Queue]:
-    """The queue that `obj` stands for, and a key that is equal for the same queue.
+    """Wraps `obj` as a Queue. Also returns a key that is equal for the same queue.
 
-    A stream that does not say whose it is, or on which GPU, is taken to be `backend`'s on `device`.
+    If a stream does not name its vendor or its GPU, `backend` and `device` are assumed.
     """
     if callable(getattr(obj, "mark", None)):
         return id(obj), obj
@@ -92,7 +92,8 @@ def current_streams(device: int) -> Iterator[Any]:
 def named_stream(handle: int, device: int) -> object:
     """The stream that a DLPack consumer named.
 
-    For CuPy's it gives the object, since CuPy destroys a stream whose object is not held.
+    For a CuPy stream this returns the stream object, because CuPy destroys a stream when its object
+    is dropped.
     """
     if cupy := sys.modules.get("cupy"):
         stream = cupy.cuda.get_current_stream(device)
@@ -103,7 +104,7 @@ def named_stream(handle: int, device: int) -> object:
 
 def destroy_spent() -> None:
     while _spent:
-        # IndexError: another thread took the last. DriverError: the context is gone already.
+        # IndexError: another thread took the last event. DriverError: the context is gone already.
         with contextlib.suppress(IndexError, DriverError):
             streams, event, context = _spent.pop()
             streams.destroy(event, context)

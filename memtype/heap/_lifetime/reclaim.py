@@ -1,4 +1,4 @@
-"""The way from a block's last reference to its memory's reuse.
+"""Takes a block from the loss of its last reference to the reuse of its memory.
 
     held --finalizer--> dead --> waiting (for queues and importers) --> given back
 
@@ -19,8 +19,8 @@ _LEAST_CHECKS = 4
 class Reclaimer(abc.ABC):
     """The owner of some blocks: a heap's Arena, or `standalone`."""
 
-    device: int | None = None  # the GPU whose kernels use its blocks, if they all have the same
-    eager = False  # whether free() gives a block back at once, and does not leave it in `dead`
+    device: int | None = None  # the GPU whose kernels use the blocks, if it is the same for all
+    eager = False  # if True, free() gives a block back at once instead of leaving it in `dead`
     waits_for_importers = True
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class Reclaimer(abc.ABC):
     def poll(self, *, everything: bool = False) -> None:
         """Gives back the waiting blocks whose queues and importers are done.
 
-        Without `everything`, it stops at the first block that is not.
+        Without `everything`, stops at the first block that is still in use.
         """
         self.collect()
         if not self.waiting:
@@ -45,7 +45,7 @@ class Reclaimer(abc.ABC):
         while self.unmarked:
             try:
                 self._check(self.unmarked.pop())
-            except IndexError:  # another thread took the last
+            except IndexError:  # another thread took the last block
                 break
         if everything:
             for block in list(self.waiting):
@@ -56,11 +56,11 @@ class Reclaimer(abc.ABC):
         destroy_spent()
 
     def poll_before_growth(self, nbytes: int) -> None:
-        """Checks every waiting block, unless that is too much work for the memory it could save.
+        """Checks every waiting block before the heap grows, unless too many blocks are waiting.
 
-        Each growth earns a number of checks in proportion to its size. So the cost of an allocation
-        does not depend on how many blocks wait, and a heap grows by a bounded amount between two
-        full rounds.
+        Each growth adds to a budget of checks, in proportion to the growth's size. All blocks are
+        checked only when the budget covers them. So the cost of an allocation does not depend on
+        how many blocks wait, and a heap grows by a bounded amount between two full rounds.
         """
         self._checks_earned += max(_LEAST_CHECKS, nbytes // _BYTES_PER_CHECK)
         everything = len(self.waiting) <= max(_FEW, self._checks_earned)
@@ -72,7 +72,8 @@ class Reclaimer(abc.ABC):
         try:
             for block in self.waiting:
                 if not self._check(block):
-                    # So that one slow queue does not block the others.
+                    # Move the block to the back, so that one slow queue does not hold up the other
+                    # blocks.
                     self.waiting.move_to_end(block)
                     return
         except (KeyError, RuntimeError):  # another thread changed `waiting`

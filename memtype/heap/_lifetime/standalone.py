@@ -11,21 +11,25 @@ from memtype.heap._undo import Undo
 _NOTHING_YET = MemInfo(MemType.UNKNOWN)
 
 torch_segments: dict[int, Ref] = {}
-"""The blocks that torch's pools have from heaps, by address."""
+"""The blocks that heaps have given to torch's pools, by address."""
 
 
 class _Standalone(Reclaimer):
-    """There is no lock. `block.undo` is a list of one Undo, run by the thread that removes it."""
+    """Reclaims standalone blocks without a lock.
+
+    `block.undo` is a list that holds one Undo. The thread that removes the Undo runs it.
+    """
 
     eager = True
 
     def __init__(self) -> None:
         super().__init__()
         self._failed: list[Block] = []
-        self.spare: Ref | None = None  # kept in case it is needed again, until the next full poll
+        # The latest import's reservation, kept for reuse until the next full poll.
+        self.spare: Ref | None = None
 
     def start(self, undo: Undo) -> Ref:
-        """A new block, for the caller to fill in. Once it is dropped, the next poll runs `undo`."""
+        """A new block, for the caller to fill in. After its last Ref, the next poll runs `undo`."""
         block = Block(self, self.dead, _NOTHING_YET, 0, 0, 0)
         block.undo = [undo]
         ref = block.ref()
@@ -67,7 +71,7 @@ class _Standalone(Reclaimer):
         if not block.undo:
             return
         undo = block.undo[0]
-        del block.undo[0]  # threads switch only at calls, so no other has taken it
+        del block.undo[0]  # threads switch only at calls, so no other thread has this Undo
         try:
             if self.live.get(block.address) is block:
                 self.live.pop(block.address, None)  # imports of one buffer share an address

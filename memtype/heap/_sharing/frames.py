@@ -70,7 +70,7 @@ def begin(sock: object, timeout: float | None) -> Deadline:
 
 
 def peer_user(sock: socket.socket) -> int | None:
-    """The user who connected or listened at the other end, or who made the pair of sockets."""
+    """The uid at the other end: the user who connected, listened, or made the socket pair."""
     raw = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     _, user, _ = _CREDENTIALS.unpack(raw)
     return None if user == _NO_USER else int(user)
@@ -86,7 +86,8 @@ def malformed(fault: str) -> ShareError:
 def write(sock: socket.socket, body: bytes, fds: Sequence[int], deadline: Deadline) -> None:
     data = PREFIX.pack(MAGIC, VERSION, len(fds), len(body), zlib.crc32(body)) + body
     control = [(*_RIGHTS, array.array("i", fds))] if fds else []
-    must_wait = bool(sock.gettimeout())  # or sendmsg would wait for the socket's own timeout
+    # Wait ourselves, because sendmsg would otherwise block for the socket's own timeout.
+    must_wait = bool(sock.gettimeout())
     while data:
         if must_wait:
             deadline.wait(sock, select.POLLOUT, "the peer to read")

@@ -1,11 +1,13 @@
 """How an exporter learns that its importers have let go, or died.
 
-Each block that is sent has one byte of a memfd, a LoanFile. Every send opens that file anew, takes
-a shared lock on the byte, and passes the fd along. The lock belongs to the open file description,
-so the kernel drops it when the last reference goes: with the importer's Ticket, with the importer,
-or with a socket whose message was never read. Neither side keeps an fd for each buffer.
+Sending a block is called a loan. Each loan is assigned one byte of a memfd, the LoanFile. Every
+send opens that file anew, takes a shared lock on the byte, and passes the fd along. The lock
+belongs to the open file description, so the kernel drops the lock when the last reference to that
+description goes. That happens when the importer drops its Ticket, when the importer dies, or when a
+socket closes with the message unread. Neither side keeps an fd for each buffer.
 
-The kernel walks all of a file's locks at each call on one, so a file serves only so many loans.
+Each lock call makes the kernel walk all the locks on that file, so we limit the number of loans in
+one file.
 """
 
 import fcntl
@@ -25,11 +27,11 @@ os.register_at_fork(after_in_child=_files.clear)
 
 
 class LoanFile:
-    """A memfd whose bytes stand for loans. It is open while a heap or a loan refers to it."""
+    """A memfd with one byte for each loan. It stays open while a heap or a loan refers to it."""
 
     def __init__(self) -> None:
         self.fd = Fd(memfd("memtype-loans"))
-        self.bytes = itertools.count()  # never reused: an importer may outlast its Loan
+        self.bytes = itertools.count()  # a byte is never reused: an importer may outlast its Loan
         self.loans: weakref.WeakSet[Loan] = weakref.WeakSet()
 
     @staticmethod

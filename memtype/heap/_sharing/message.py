@@ -10,15 +10,15 @@ from memtype import _vendors
 from memtype.heap._sharing import frames
 from memtype.heap._sharing.frames import Deadline, malformed
 
-# The routes. Each says what follows the head of a message.
-CHUNKS = 1  # Pieces, with an fd each. Those that do not fit go in further frames.
+# The ways to share memory, called routes. The route decides what follows a message's head.
+CHUNKS = 1  # Pieces, each with an fd. Pieces that do not fit go in further frames.
 LEGACY = 2  # the vendor's name for one plain allocation, padded to the size of a Piece
 
 HEAD = struct.Struct("<B7s16s16sqQQQQq")
 PIECE = struct.Struct("<QQQ")
 
 _BACKENDS = ("host", *_vendors.having("ipc"))  # HEAD has room for names of up to 7 bytes
-_BATCH = frames.MAX_FDS - 1  # the first frame has the ticket as well
+_BATCH = frames.MAX_FDS - 1  # the first frame also carries the loan's fd, called the ticket
 _MAX_PIECES = 1 << 16
 _MAX_EXTENT = 1 << 56
 
@@ -42,15 +42,17 @@ class Offer:
     uuid: bytes  # of the device
     reservation_id: bytes
     numa_node: int | None
-    extent: int  # of the reservation, or of the allocation
+    extent: int  # the size of the reservation, or of the allocation
     offset: int
     nbytes: int
     pieces: list[Piece] = field(default_factory=list)
     name: bytes = b""
-    only_user: int | None = None  # if the fds open more than this buffer, the sender's uid
+    # The sender's uid, if the fds expose more than this buffer. Only that user or root may then
+    # receive the fds.
+    only_user: int | None = None
 
     def write(self, sock: socket.socket, fds: list[int], deadline: Deadline) -> None:
-        """`fds` are the ticket, then the memory's."""
+        """Sends the offer. `fds` holds the loan's ticket, and then the fds of the memory."""
         exporter = self.route, self.backend.encode(), self.uuid, self.reservation_id
         node = -1 if self.numa_node is None else self.numa_node
         place = self.extent, self.offset, self.nbytes, len(self.pieces or self.name)

@@ -2,7 +2,7 @@
 
 The reservation and each chunk are standalone blocks. A buffer holds its chunks, and a chunk holds
 the reservation, so each is unmapped after its last user. A thread that finds a chunk half mapped or
-half unmapped does not wait: it maps its buffer in a new Mirror.
+half unmapped does not wait, but maps its buffer in a new Mirror.
 """
 
 import bisect
@@ -35,16 +35,18 @@ class _Mapped(NamedTuple):
 class Mirror:
     def __init__(self, backend: Backend, cache: Cache, span: Range, block: Block) -> None:
         self.backend, self.cache, self.block = backend, cache, block
-        self.span = span  # the exporter's offsets that it has room for
+        self.span = span  # the range of the exporter's offsets that this Mirror has room for
         self.base = 0  # where the exporter's offset 0 would lie
-        self._info: MemInfo | None = None  # of a heap's chunks, which differ only in their bounds
+        # One description for all of a heap's chunks, which differ only in their bounds.
+        self._info: MemInfo | None = None
         self._chunks: dict[int, _Mapped] = {}  # by offset
-        self._claims: list[Range] = []  # sorted and disjoint; some may be of chunks that have gone
+        # Sorted and disjoint. Some claims may belong to chunks that have gone.
+        self._claims: list[Range] = []
         self._claiming = threading.Lock()  # covers `_claims`, and is never waited for
 
     @staticmethod
     def open(backend: Backend, cache: Cache, span: Range, refs: list[Ref]) -> "Mirror":
-        """A new Mirror, which lasts while `refs` does, or any chunk in it."""
+        """A new Mirror. It lasts as long as `refs`, or any of its chunks, is alive."""
         start, end = span
         if end % backend.granularity:
             raise malformed(f"a reservation of {end} bytes is not a multiple of the granularity")
@@ -102,7 +104,8 @@ class Mirror:
             else:
                 info = backend.describe_chunk(address, piece.size)
         block.info = self._info = record(self.cache, info, undo, imported=True)
-        block.size = piece.size  # set last, since a size tells other threads that it is mapped
+        # Set the size last, because other threads take it to mean that the chunk is mapped.
+        block.size = piece.size
         return True
 
     def _claim(self, chunk: _Mapped) -> bool:

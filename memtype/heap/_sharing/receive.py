@@ -49,16 +49,18 @@ def receive(
 ) -> Buffer:
     """Maps the memory that the other end of a Unix socket passed to `send`.
 
-    GPU memory is opened to the GPU that it lies on, or to `device`, which needs peer access to it.
-    DLPack and `bind` then name that GPU; `detect` names the one that the memory lies on.
-    `timeout` defaults to the socket's. Free the Buffer, or drop it, to let the sender reuse it.
+    GPU memory is made accessible to the GPU that it lies on or, if given, to `device`, which needs
+    peer access to that GPU. DLPack and `bind` then name the GPU that was given access. `detect`
+    names the GPU that the memory lies on. `timeout` defaults to the socket's. Free the Buffer, or
+    drop it, to let the sender reuse the memory.
 
     With a queue bound, the sender is told once the queue has finished. GPUs are matched by UUID, so
     their numbers may differ between the processes.
 
     The receiver keeps no fd, and reserves the sender's addresses 1 GiB at a time. Buffers within
-    one such range share their chunks' mappings, so holding one keeps later ones cheap. On a GPU the
-    last range stays reserved, with nothing mapped, for up to a second after its last buffer.
+    one such range share their chunks' mappings, so holding one buffer makes later receives cheap.
+    On a GPU the latest range stays reserved, with nothing mapped, for up to a second after its last
+    buffer is freed.
 
     A bad message raises ShareError and leaks nothing: close the socket then. A timeout is also a
     TimeoutError, and a closed socket an EOFError. A message that has begun must end in 5 seconds.
@@ -90,7 +92,9 @@ def receive(
                 f"The peer's memory cannot be mapped: {error}. The fds and sizes must be those "
                 f"that send gave.{also if offer.route == LEGACY else ''}"
             ) from error
-        if backend.device is not None:  # the sender will be waiting for our streams
+        # The sender cannot reuse the memory until our streams finish, so the collector must poll
+        # them.
+        if backend.device is not None:
             collector.watch()
         return buffer
     finally:
@@ -101,9 +105,11 @@ def receive(
 
 
 def _check_user(offer: Offer, ticket: int) -> None:
-    """Repeats the sender's check, which cannot see who was handed one end of a socketpair.
+    """Checks again that this user may receive the memory.
 
-    The ticket's owner is the sender as seen from here, even from another user namespace.
+    The sender has checked too, but cannot see who was handed the other end of a socketpair. The
+    owner of the ticket's file is the sender's uid as this process sees it, even across user
+    namespaces.
     """
     user = os.geteuid()
     if user and offer.only_user not in (None, user) and os.fstat(ticket).st_uid != user:
@@ -198,11 +204,12 @@ def _map_chunks(
     else:
         try:
             mirror = Mirror.open(backend, cache, _span_around(offer, _ROOMY), refs)
-        except MemoryError:  # addresses are short, as under ulimit -v
+        except MemoryError:  # address space is scarce, as under ulimit -v
             mirror = Mirror.open(backend, cache, _span_around(offer, tight), refs)
         mirror.attach(offer, fds, refs)
         mirror.publish((exporter, mirror.span))
-    from_a_heap = offer.pieces[0].serial  # any other exporter has a new id at each send
+    # Only a heap's Mirror is worth keeping: any other exporter has a new id at each send.
+    from_a_heap = offer.pieces[0].serial
     if from_a_heap and backend.device is not None and backend.unmap_frees_memory:
         standalone.spare = refs[0]  # so that the next receive need not reserve the addresses again
     return mirror.base
@@ -227,7 +234,7 @@ def _open_legacy(backend: Gpu, cache: Cache, offer: Offer, fds: list[int], refs:
         raise frames.malformed(f"its allocation is smaller than the {offer.extent} bytes stated")
     key, block = (cache, base), refs[-1].block
     if (earlier := _opened.get(key)) and (ref := earlier.ref()):
-        refs[:] = [ref]  # the driver gave the same address again, and it is recorded already
+        refs[:] = [ref]  # the driver returned an address that we have already recorded
         return base
     info = info.replace(base=base, size=offer.extent, origin=Origin.IPC)
     block.info = record(cache, info, undo, imported=True)

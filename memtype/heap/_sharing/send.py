@@ -29,16 +29,17 @@ def send(
     """Lets the process at the other end of a Unix socket `receive` this memory, with no copy.
 
     `buffer` is a heap's Buffer, a writable view of one in C order, VMM memory with the POSIX fd
-    handle type, or a plain device allocation, which cannot be sent to this same process. It is not
-    reused until the receiver has let go or died, or the socket has closed with the message unread.
-    A process of another user, root excepted, can be sent only a buffer made with `exclusive=True`.
+    handle type, or a plain device allocation. A plain allocation cannot be sent to this same
+    process. The memory is not reused until the receiver has let go or died, or the socket has
+    closed with the message unread. A process of another user, root excepted, can be sent only a
+    buffer made with `exclusive=True`.
 
     GPU memory is sent once the work queued on the current stream is done. `wait` can name an event
     or a stream to wait for instead, or be False. `timeout`, which defaults to the socket's, covers
     that wait too. Neither side needs ptrace rights.
 
-    The sender keeps an fd for each 256 buffers that are out and, until `trim()`, for each of the
-    last 64 GPU chunks that it sent.
+    The sender keeps one fd for every 256 buffers that receivers still hold. Until `trim()`, it also
+    keeps one fd for each of the last 64 GPU chunks that it sent.
     """
     deadline = frames.begin(sock, timeout)
     cache = _arguments.cache_or_default(cache)
@@ -61,12 +62,13 @@ def send(
         block = ref.block
         del ref
         standalone.poll()
-        if block in standalone.waiting:  # it holds an array, which the program may now drop
+        # the block keeps an array alive, and the program may now drop that array
+        if block in standalone.waiting:
             collector.watch()
 
 
 def _hold(buffer: object, cache: Cache) -> tuple[Ref, int, int, MemInfo]:
-    """A Ref that keeps the buffer's memory, then the buffer's address, size and description."""
+    """Returns a Ref that keeps the memory alive, and the buffer's address, size and MemInfo."""
     if isinstance(buffer, Buffer):
         block = block_of(buffer)
         if block.info.imported:

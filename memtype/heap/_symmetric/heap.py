@@ -1,8 +1,8 @@
 """A heap in which each buffer has the same offset on every rank.
 
 Every rank runs the same allocator over the same calls, but ranks stop using a block at different
-times. So a rank does not free an unused block. It reports the block during its next `alloc`, and
-all ranks free it in the round in which the last of them reports it.
+times. So a rank does not free an unused block, but reports the block during its next `alloc`. All
+ranks free the block together, once every rank has reported it.
 """
 
 import array
@@ -36,11 +36,11 @@ from memtype.heap._symmetric.sockets import Mesh, blaming
 
 
 class _Request(NamedTuple):
-    """What a rank says in each round of `alloc`. The offsets that it is done with follow."""
+    """What a rank sends in each round of `alloc`, followed by the offsets of its unused blocks."""
 
-    nbytes: int  # -1: its arguments were bad
+    nbytes: int  # -1 if the rank's arguments were bad
     align: int
-    more: bool  # whether it has further offsets to report
+    more: bool  # whether the rank has more offsets to report
 
 
 _REQUEST = struct.Struct("<qQ?")
@@ -90,14 +90,14 @@ class _AgreedArena(Arena):
 
 
 class SymmetricHeap(Owner):
-    """One heap on each rank of a group on one host, with every rank's memory mapped in all.
+    """One heap on each rank of a group on one host, which also maps every other rank's memory.
 
     `group` is a torch.distributed process group or an mpi4py communicator. Opening the heap and
     `alloc` are collective; everything else is local. No wait lasts over `timeout` seconds.
 
-    The other arguments are as for `Heap`. It has `rank` and `size`, and no `trim`. The group is
-    used once, to find the ranks. They then talk over Unix sockets that admit only members who run
-    as the same user. Ranks on another host or in another network namespace are refused.
+    The other arguments are as for `Heap`. The heap has `rank` and `size`, and no `trim`. The group
+    is used once, to find the ranks. The ranks then talk over Unix sockets that admit only members
+    who run as the same user. Ranks on another host or in another network namespace are refused.
 
     If ranks ask for different sizes, or one is out of memory, all get an error and the heap stays
     usable. After a timeout or a rank's death, every `alloc` raises ShareError.
@@ -156,7 +156,7 @@ class SymmetricHeap(Owner):
             raise
 
     def alloc(self, nbytes: int, align: int = ALIGN) -> Buffer:
-        """Collective: every rank asks for the same, in the same order, and gets the same offset."""
+        """Collective. All ranks must make the same requests in order, and get the same offset."""
         self._arena.check()
         if self._broken:
             raise ShareError(f"The ranks are out of step since {self._broken}. Close this heap.")
@@ -182,7 +182,10 @@ class SymmetricHeap(Owner):
         return outcome
 
     def peer(self, buffer: Buffer, rank: int) -> Buffer:
-        """`rank`'s copy of a buffer. No rank reuses the offset while this, or a view, is held."""
+        """`rank`'s copy of a buffer.
+
+        No rank reuses the offset while the result, or a view of the result, is held.
+        """
         arena = self._arena
         arena.check()
         if not isinstance(buffer, Buffer):
@@ -210,7 +213,7 @@ class SymmetricHeap(Owner):
         self._mesh.close()
         for view in list(self._views):
             block_of(view).give_up()
-        self._arena.close()  # waits for the device, before any peer's chunk goes
+        self._arena.close()  # waits for the device, so do this before unmapping any peer's chunk
         self._refs.clear()
         self._mirrors.clear()
         sweep(thorough=True)
@@ -219,7 +222,7 @@ class SymmetricHeap(Owner):
         return Deadline(self._timeout)
 
     def _agree(self, nbytes: int, align: int) -> ShareError | None:
-        """Compares the ranks' requests, and frees what all of them have reported."""
+        """Compares the ranks' requests, and frees the blocks that all ranks report as unused."""
         arena, more = self._arena, True
         arena.settle()
         while more:
@@ -273,7 +276,8 @@ class SymmetricHeap(Owner):
         arena, deadline = self._arena, self._deadline()
         fds: list[int] = []
         try:
-            fds.append(os.open(os.devnull, os.O_RDONLY))  # in the place of a loan's ticket
+            # a dummy where a send has the loan's ticket
+            fds.append(os.open(os.devnull, os.O_RDONLY))
             offer = offer_heap(arena, start, end - start, fds, again=False)
             for rank, link in self._mesh.links.items():
                 with blaming(rank):

@@ -60,7 +60,7 @@ class Mesh:
             frames.write(link, _RANK.pack(self.rank) + card["secret"].encode(), (), deadline)
 
     def _accept(self, listener: socket.socket, secret: str, size: int, deadline: Deadline) -> None:
-        """Takes one caller, and hangs up unless it is the same user and one of the group."""
+        """Accepts one connection, and hangs up unless the peer is our user and is in the group."""
         deadline.wait(listener, select.POLLIN, "the other ranks to connect")
         link = listener.accept()[0]
         with contextlib.ExitStack() as cleanup, contextlib.suppress(ShareError):
@@ -144,7 +144,7 @@ def _socket() -> socket.socket:
 
 
 def _close_inherited() -> None:
-    """If a child kept these sockets open, the other ranks would not notice its parent's death."""
+    """Closes the sockets in a forked child. Left open, they would hide its parent's death."""
     for mesh in _meshes:
         mesh.close()
 
