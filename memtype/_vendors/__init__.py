@@ -1,7 +1,8 @@
 """The table of vendors. A vendor is one folder here, which holds every call into its libraries,
 and one row of `VENDORS`, which says what is in the folder.
 
-Reading the table imports no GPU package. A part is imported when it is first asked for.
+Reading the table imports no GPU package. Each module in a vendor's folder, called a part, is
+imported on first use.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ Part = Literal["driver", "memory", "ipc", "streams", "pinning", "contexts"]
 
 
 class Vendor(NamedTuple):
-    """One row. `name` is the folder's name, the driver's, and the `backend` of its memory."""
+    """One row. `name` names the folder and the driver, and is the `backend` of its memory."""
 
     name: str
     parts: tuple[Part, ...]
@@ -34,11 +35,11 @@ class Vendor(NamedTuple):
     automatic_sources: tuple[str, ...] = ()
     """The sources that start without being named."""
     dlpack_types: Mapping[int, MemType] = {}
-    """The kind of memory that each of its DLPack device types stands for."""
+    """The memory type for each of the vendor's DLPack device types."""
     packages: tuple[str, ...] = ()
     """The Python packages whose streams, contexts and pointers are this vendor's."""
     has_build_of: Callable[[str], bool] | None = None
-    """Whether the loaded torch or CuPy was built for this vendor, though it calls itself CUDA."""
+    """Whether the loaded torch or CuPy was built for this vendor, though it reports CUDA."""
     cuda_array_interface: bool = False
     """Whether frameworks take its device memory through `__cuda_array_interface__`."""
     device_node: str | None = None
@@ -128,7 +129,7 @@ _ROWS = (
     ),
 )
 VENDORS: Mapping[str, Vendor] = {row.name: row for row in _ROWS}
-"""Where a vendor must be chosen, the first that works is taken."""
+"""When a vendor must be chosen, the first one here that works is taken."""
 
 # For type checkers only. At run time a name is looked up in the table.
 GpuName = Literal["cuda", "hip"]
@@ -170,5 +171,5 @@ def of_class(kind: type) -> Vendor | None:
 
 @functools.cache
 def _instance(name: str, part: Part) -> Any:
-    """The module `memory` holds a class `Memory`, and so on."""
+    """An instance of the class that is named after its module, such as `Memory` in `memory`."""
     return getattr(VENDORS[name].load(part), part.title())()

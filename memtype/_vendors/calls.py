@@ -1,4 +1,4 @@
-"""What CUDA's and HIP's Python bindings share: a call gives its status, and then its outputs."""
+"""Helpers for CUDA's and HIP's Python bindings, whose calls return a status and then outputs."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

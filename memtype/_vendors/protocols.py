@@ -83,7 +83,7 @@ class Memory(Protocol):
 
     @abstractmethod
     def reserve(self, nbytes: int, align: int, preferred: int) -> int:
-        """Reserves addresses. `align` and `preferred`, an address or 0, may both be ignored."""
+        """Reserves addresses. `preferred` is an address or 0. It and `align` may be ignored."""
 
     @abstractmethod
     def unreserve(self, address: int, nbytes: int) -> None:
@@ -105,12 +105,15 @@ class Memory(Protocol):
     def set_access(
         self, address: int, nbytes: int, devices: Sequence[int], numa_node: int | None
     ) -> None:
-        """Opens a mapped chunk to `devices`, and to the CPU if it lies on a host node."""
+        """Lets `devices` access a mapped chunk. A chunk in host memory also gets CPU access."""
         return None
 
 
 class Ipc(Protocol):
-    """Memory shared between processes. All but `device_uuid` are called inside `Memory.active`."""
+    """Shares memory between processes.
+
+    Every method except `device_uuid` is called inside `Memory.active`.
+    """
 
     @abstractmethod
     def device_uuid(self, device: int) -> bytes:
@@ -133,7 +136,7 @@ class Ipc(Protocol):
         raise _lacks("send plain allocations")
 
     def open_legacy(self, name: bytes, fds: list[int], nbytes: int, undo: Steps) -> int:
-        """Maps what `export_legacy` named. A second call may give the same address again."""
+        """Maps what `export_legacy` exported. A second call may return the same address."""
         raise _lacks("receive plain allocations")
 
     def import_external(self, fd: int, nbytes: int, undo: Steps) -> int:
@@ -142,7 +145,7 @@ class Ipc(Protocol):
 
 
 class Streams(Protocol):
-    """Streams and events, by handle. A context is a number that says where events are made."""
+    """Streams and events, by handle. A context is a number that says where to create an event."""
 
     DEFAULT: int = 0
     """The stream that waits for all others, the per-thread ones included."""
@@ -150,7 +153,7 @@ class Streams(Protocol):
     """The handle, if any, that means a different stream on each thread."""
 
     def normal(self, handle: int) -> int:
-        """`DEFAULT` for each of the default stream's names; any other handle as it is."""
+        """Maps each of the default stream's handles to `DEFAULT`, and leaves others unchanged."""
         return handle
 
     def wait_calls(self) -> object | str | None:
@@ -161,7 +164,7 @@ class Streams(Protocol):
         return None
 
     def context_of(self, handle: int, device: int) -> int:
-        """Where a stream's events must be made. A default stream is taken to be `device`'s."""
+        """The context in which to create a stream's events. A default stream uses `device`'s."""
         return device
 
     def idle(self, handle: int, context: int) -> bool:
@@ -186,20 +189,23 @@ class Marker(Protocol):
 
 
 class Queue(Protocol):
-    """Anything that runs work on a buffer after the call that asked for it has returned."""
+    """Anything that runs work on a buffer asynchronously, such as a GPU stream."""
 
     def mark(self) -> Marker | None:
         """Puts a marker after the work so far, without blocking. None means: ask again later."""
 
 
 class Contexts(Protocol):
-    """For a vendor whose memory and queues belong to objects that the user holds, as OpenCL's."""
+    """For a vendor, such as OpenCL, whose memory and queues belong to the user's contexts."""
 
     @abstractmethod
     def allocate_in(
         self, context: object, nbytes: int, type: MemType, undo: Steps
     ) -> tuple[MemInfo, object]:
-        """Allocates in a context, or in a queue's. Returns the memory, and that queue or None."""
+        """Allocates in a context, or in the context of a queue.
+
+        Returns the memory, and the queue if one was given, or else None.
+        """
 
     @abstractmethod
     def queue(self, obj: object) -> tuple[Hashable, Queue] | None:
@@ -207,7 +213,7 @@ class Contexts(Protocol):
 
 
 class Pinning(Protocol):
-    """Page-locking host memory for a GPU, and opening GPU memory to a NIC."""
+    """Page-locking host memory for a GPU, and giving a NIC access to GPU memory."""
 
     def current_device(self) -> int:
         """The calling thread's device, or 0. Starts the runtime, or raises UnavailableError."""
@@ -231,10 +237,10 @@ class Pinning(Protocol):
         """
 
     def sync_memops(self, address: int, nbytes: int, device: int) -> None:
-        """Makes synchronous copies to a range finish before they return, so a NIC reads them."""
+        """Makes synchronous copies to a range finish before they return, so a NIC sees the data."""
 
     def rdma_advice(self, address: int, nbytes: int, info: MemInfo) -> str:
-        """What to do about a range that a NIC took neither by dma-buf nor as peer memory."""
+        """Advice for when a NIC has refused a range both as a dma-buf and as peer memory."""
 
 
 def _lacks(what: str) -> UnavailableError:

@@ -1,4 +1,4 @@
-ACTIONS: str  # their names, in the order of their numbers
+ACTIONS: str  # the actions' names, in the order of their numbers
 CALLBACK_LIMIT: int
 LOCAL: int
 IMPORTED: int

@@ -2,8 +2,8 @@
  * it, and later fills them without an ioctl.
  *
  * A library calls an imported function through a pointer, its "import slot". We put a counting
- * function there, so no code is patched. The hooks are never removed, since a thread may be inside
- * one and other libraries may have chained to it. */
+ * function, the hook, in that slot, so no code is patched. The hooks are never removed, since a
+ * thread may be inside a hook, and other libraries may have saved a hook's address to call it. */
 #include <Python.h>
 #include <dlfcn.h>
 #include <errno.h>
@@ -24,16 +24,17 @@ typedef void *(*mmap_fn)(void *at, size_t size, int protection, int flags, int f
 typedef int (*device_attribute_fn)(int *out, int attribute, int device);
 typedef int (*get_access_fn)(unsigned long long *out, const int location[2], uint64_t address);
 
-/* Values of CUdevice_attribute. The driver asks the kernel only for the second. */
+/* Values of CUdevice_attribute. The driver must ask the kernel for KERNEL_EXEC_TIMEOUT, but not for
+ * WARP_SIZE. */
 enum { WARP_SIZE = 10, KERNEL_EXEC_TIMEOUT = 17 };
 #define ONE_CALL (MT_CALL_BEGINS - 1)
 #define NEVER UINT64_MAX
 
 typedef enum {
     ABSENT,   /* not installed */
-    WAITING,  /* the probe needs the program to have started CUDA */
+    WAITING,  /* the probe (a test call) must wait until the program starts CUDA */
     COUNTING, /* the probe moved the count */
-    BYPASSED, /* the probe succeeded and did not move it */
+    BYPASSED, /* the probe succeeded, but did not move the count */
     TAKEN,    /* a slot holds someone else's function */
 } hook_state;
 
@@ -56,9 +57,9 @@ enum { TAG_BITS = 24, TAG_MASK = (1 << TAG_BITS) - 1 };
 static returns of_any_call, of_changes;
 static _Atomic unsigned changes_in_kernel;
 
-/* The kernel module's NV_ESC_RM_CONTROL, which serves queries such as cuMemGetInfo. Frees and
- * unmaps have other requests, so a program that polls for free memory does not look as if it freed
- * any. */
+/* The kernel module's NV_ESC_RM_CONTROL, the request behind queries such as cuMemGetInfo. Frees and
+ * unmaps use other requests, so a program that only polls the amount of free memory is not mistaken
+ * for one that frees memory. */
 static bool is_query(unsigned long request)
 {
     return _IOC_TYPE(request) == 'F' && _IOC_NR(request) == 0x2a;
@@ -76,7 +77,7 @@ static void record_return(returns *of)
         ;
 }
 
-/* This thread's own calls are ignored, since it cannot be inside one now. */
+/* This thread's own calls are ignored, because none of them can still be in progress. */
 static uint64_t ms_since_last_call(bool counting_queries)
 {
     if (changes_in_kernel)
@@ -92,7 +93,7 @@ enum { IOCTL, MMAP, MMAP64, IMPORTS };
 static void *_Atomic next[IMPORTS]; /* what each slot held before */
 static void *_Atomic *slots[IMPORTS];
 
-/* Each hook leaves errno as the next function set it. */
+/* Each hook leaves errno as the function that it wraps set it. */
 static int counting_ioctl(int fd, unsigned long request, void *argument)
 {
     bool may_change = !is_query(request);
@@ -135,9 +136,9 @@ static bool slots_are_ours(void)
     return true;
 }
 
-/* cuInit enters the kernel. So if a probe found CUDA not started, it is repeated only once the
- * count has moved. Several threads may probe at once, since any call that moves the count proves
- * the hook. */
+/* Makes a test call that enters the kernel, to see whether the hook counts it. If an earlier probe
+ * found CUDA not started, the next waits until the count has moved, which cuInit causes. Several
+ * threads may probe at once, because any call that moves the count proves that the hook works. */
 static bool probe(void)
 {
     uint64_t before = activity.calls;
@@ -179,7 +180,8 @@ static bool is_off(void)
     return false;
 }
 
-/* The pointer attribute ACCESS_FLAGS says the same, but only on a thread that has a context. */
+/* The pointer attribute ACCESS_FLAGS gives the same answer as this call, but only on a thread that
+ * has a context. */
 static bool has_access(uint64_t address, int device)
 {
     enum { ON_DEVICE = 1 }; /* CUmemLocationType */
@@ -305,7 +307,8 @@ static PyObject *get_state(PyObject *module, PyObject *unused)
 {
     (void)module, (void)unused;
     static const char *const names[] = {"absent", "waiting", "counting", "bypassed", "taken"};
-    probed_at = NEVER; /* a driver that bypasses the slot starts without moving the count */
+    /* Force a new probe: a driver that bypasses our hook starts without moving the count. */
+    probed_at = NEVER;
     Py_BEGIN_ALLOW_THREADS
     proven();
     Py_END_ALLOW_THREADS

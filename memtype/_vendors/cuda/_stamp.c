@@ -7,7 +7,8 @@
 
 static int stamp(void *context, uint64_t address, uint64_t *id)
 {
-    /* The plural call: the singular one takes five times as long to refuse a host address. */
+    /* Use cuPointerGetAttributes: cuPointerGetAttribute takes five times as long to refuse a host
+     * address. */
     static const int wanted[] = {CUDA_BUFFER_ID, CUDA_HOST_POINTER};
     uint64_t buffer = 0, host = 0;
     int status = ((cuda_attributes_fn)context)(2, wanted, (void *[]){&buffer, &host}, address);
@@ -15,7 +16,7 @@ static int stamp(void *context, uint64_t address, uint64_t *id)
     return status && !cuda_is_off(status) ? status : 0;
 }
 
-/* After `buffer`, the fields of pointers.Pointer. */
+/* The fields after `buffer` match those of pointers.Pointer. */
 typedef struct {
     uint64_t buffer;
     int memory_type, managed, device;
@@ -39,8 +40,9 @@ static int get_attributes(void *function, uint64_t address, attributes *out)
     return ((cuda_attributes_fn)function)(sizeof wanted / sizeof *wanted, wanted, places, address);
 }
 
-/* The signature has the device, the types of memory and of handle, whether each other attribute is
- * set, and the highest bit of the size. */
+/* The signature lets similar allocations share one answer (see driver_miss.h). It packs the device,
+ * the memory type, the handle types, one bit for each other attribute that is set, and the highest
+ * bit of the size. */
 static bool describe(void *function, uint64_t address, mt_allocation *out)
 {
     attributes it;

@@ -1,4 +1,4 @@
-/* The little of CUDA's pointer query that is used from C. */
+/* The few parts of CUDA's pointer query that our C code uses. */
 #ifndef MEMTYPE_CUDA_STAMP_H
 #define MEMTYPE_CUDA_STAMP_H
 
@@ -25,8 +25,8 @@ enum {
     CUDA_BLOCK_ID = 20,
 };
 
-/* The low bit says whether the CPU has access. cuMemSetAccess can change that without changing the
- * buffer id. */
+/* The low bit says whether the CPU has access. cuMemSetAccess can change the CPU's access without
+ * changing the buffer id. */
 static inline uint64_t cuda_stamp(uint64_t buffer_id, uint64_t host_pointer)
 {
     return buffer_id ? buffer_id << 1 | (host_pointer != 0) : 0;

@@ -1,5 +1,5 @@
 def bind(entry_point: int, /) -> tuple[object, object]:
-    """The capsules of the stamp, and of the function that describes an allocation."""
+    """Two capsules: the stamp function, and the function that describes an allocation."""
 
 def read(capsule: object, address: int, /) -> tuple[int, int]: ...
 def attributes(entry_point: int, address: int, /) -> tuple[int, tuple[int, ...]]: ...

@@ -17,8 +17,8 @@ static int (*pop_context)(void **context);
 static int (*primary_state)(int device, unsigned *flags, int *active);
 static int (*retain_primary)(void **context, int device);
 
-/* As elsewhere in memtype, a primary context is retained once and never released. An inactive one
- * is left alone, since retaining it would create it. */
+/* As elsewhere in memtype, a primary context is retained once and never released. An inactive
+ * primary context is not retained, because retaining would create the context. */
 static int enter_primary(int device)
 {
     static void *retained[MAX_DEVICES]; /* under the GIL */
@@ -32,7 +32,8 @@ static int enter_primary(int device)
     return push_context(retained[device]);
 }
 
-/* It asks for the context before the device, because a call that fails takes a microsecond. */
+/* Makes the stream's context current. This asks for the current context first, because asking for
+ * the device fails without a context, and a failed call takes a microsecond. */
 static int enter(void *stream, int device, int *pushed)
 {
     void *own, *current;

@@ -10,7 +10,7 @@ from memtype.sources import Events
 class Adapter:
     """A source that sees only some allocations and frees, so hits are still checked.
 
-    Its reports run inside the application's allocator, and never raise there.
+    Its methods that report events run inside the application's allocator, so they never raise.
     """
 
     driver = "cuda"
@@ -18,8 +18,8 @@ class Adapter:
     def __init__(self) -> None:
         self._events: Events | None = None
         self._cuda = cuda.load()
-        # Cached, since a pool cuts many blocks from one allocation. The driver gives the type,
-        # because the allocator does not know it.
+        # The allocator does not know the memory type, so ask the driver. Cache the answer, because
+        # a pool cuts many blocks from one allocation.
         self._describe = functools.lru_cache(256)(lambda address, _: self._cuda.query(address))
 
     def covers(self, address: int, info: MemInfo) -> bool:

@@ -29,7 +29,7 @@ class CudaError(calls.CallError):
 def driver() -> Any:
     """The module `cuda.bindings.driver`. Loading it does not initialise CUDA."""
     try:
-        ctypes.CDLL(LIBRARY)  # first, since cuda-python takes 0.2 s to import
+        ctypes.CDLL(LIBRARY)  # try this first, because cuda-python takes 0.2 s to import
     except OSError as error:
         raise UnavailableError(
             f"{LIBRARY} cannot be loaded ({error}). For NVIDIA GPUs, install their driver."
@@ -76,12 +76,12 @@ def entry_point(name: str) -> int:
 
 
 def started() -> bool:
-    """Whether anyone in this process has initialised CUDA. Asking does not."""
+    """Whether anyone in this process has initialised CUDA. Asking does not initialise it."""
     return int(driver().cuDeviceGetCount()[0]) == 0
 
 
 def start() -> None:
-    """Initialises CUDA. Only for work that the user asked of a GPU."""
+    """Initialises CUDA. Call this only when the user has asked for something that needs a GPU."""
     if code := int(driver().cuInit(0)[0]):
         raise UnavailableError(
             f"{error('cuInit', code)}. Check nvidia-smi and CUDA_VISIBLE_DEVICES; "
@@ -99,12 +99,13 @@ def current_device() -> int:
 def primary_context(device: int) -> Iterator[Any]:
     """Makes a device's primary context current, then restores the caller's. Starts CUDA.
 
-    The first use keeps its reference for good: dropping the last one would destroy the context,
-    and all that was allocated in it.
+    The reference that the first call takes is never released. Releasing the last reference would
+    destroy the context, and everything that was allocated in it.
     """
     start()
     handle = call("cuDeviceGet", device)
-    context = call("cuDevicePrimaryCtxRetain", handle)  # on every use, to revive it after a reset
+    # Retain on every use, because that revives the context after a device reset.
+    context = call("cuDevicePrimaryCtxRetain", handle)
     token = object()
     keep = _retained.setdefault(device, token) is token
     try:

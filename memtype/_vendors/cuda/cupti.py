@@ -1,15 +1,15 @@
 """Events for all CUDA memory, from CUPTI's callbacks. It locks profilers out of the process.
 
 A range leaves the table as its free or unmap begins, its context ends, a graph that frees it is
-launched, or its last import is closed. Subscribers hear of these, but not of unpinning. A call that
-fails after it began to free still ends the guards on that allocation.
+launched, or its last import is closed. Subscribers are told of these events, but not of unpinning.
+A call that fails after it began to free still ends the guards on that allocation.
 
 Hits are still checked on module variables, graphics interop, imports opened before the source
-started, and host memory unless it started before cuInit. cuMemFreeAsync of plain memory takes
-effect with no further call, so that allocation is checked from then on.
+started, and host memory unless the source started before cuInit. cuMemFreeAsync of plain memory
+takes effect with no further call, so that allocation is checked from then on.
 
-It uses the libcupti that is loaded, or else the one that cuda-pathfinder finds. It refuses one
-whose allocation calls are newer than CUDA 13.5's.
+The source uses the libcupti that is loaded, or else the one that cuda-pathfinder finds. The source
+refuses to start if that libcupti lists allocation calls newer than CUDA 13.5's.
 """
 
 import ctypes
@@ -114,7 +114,7 @@ class _Cupti:
         return False
 
     def amend(self, info: MemInfo) -> MemInfo:
-        """Adds how the memory was made. CUPTI saw that call, but no pointer attribute shows it."""
+        """Adds how the memory was made. CUPTI saw that, but no pointer attribute shows it."""
         flags = _cupti.flags(info.base)
         if flags & _cupti.HOST_ALLOCATED and info.type is MemType.PINNED:
             return info.replace(imported=False, origin=Origin.PLAIN)

@@ -1,11 +1,11 @@
-"""The driver functions that map or unmap memory, by what the callback does about each."""
+"""The driver functions that map or unmap memory, grouped by the callback's action for each."""
 
 import re
 
 from memtype._errors import UnavailableError
 
-# The callback reads the arguments of these, so each version is listed once its layout has been
-# compared with CUPTI's generated_cuda_meta.h.
+# The callback reads the arguments of these functions. So a version is listed only after its
+# argument layout has been compared with CUPTI's generated_cuda_meta.h.
 _BY_EXACT_NAME = {
     "ALLOCATE": "cuMemAlloc_v2 cuMemAllocPitch_v2 cuMemAllocManaged",
     "ALLOCATE_HOST": "cuMemAllocHost cuMemAllocHost_v2 cuMemHostAlloc",
@@ -32,7 +32,7 @@ _BY_EXACT_NAME = {
     "RETAIN_HANDLE": "cuMemRetainAllocationHandle",
     "RELEASE_HANDLE": "cuMemRelease",
 }
-# The callback reads no argument of these, so any version will do.
+# The callback reads no argument of these functions, so any version will do.
 _IN_ANY_VERSION = {
     "SWEEP_LOOSE": """cuGraphLaunch cuGraphUpload cuGraphExecDestroy cuGraphDestroy
         cuDeviceGraphMemTrim cuModuleUnload cuLibraryUnload cuDestroyExternalMemory
@@ -62,8 +62,8 @@ _FAMILIES = {_without_version(name): action for name, action in _ACTIONS.items()
 def action_of(function: str) -> str | None:
     """The action for a driver function, or None if it can be ignored.
 
-    Raises UnavailableError for a new version of a function whose arguments are read: a guess at its
-    layout could crash, and ignoring it could miss a free.
+    Raises UnavailableError for a new version of a function whose arguments are read: guessing the
+    arguments' layout could crash, and ignoring the function could miss a free.
     """
     name = re.sub(r"_pt(sz|ds)$", "", function)  # per-thread-stream variants share a layout
     if name in _ACTIONS:
@@ -75,7 +75,7 @@ def action_of(function: str) -> str | None:
     if action is None or action in _IN_ANY_VERSION:
         return action
     if name == family:
-        return None  # the form of CUDA 3.1, whose device pointers have 32 bits
+        return None  # CUDA 3.1's version of the function, with 32-bit device pointers
     raise UnavailableError(
         f"this libcupti reports {function}, whose arguments memtype does not know. "
         "Update memtype, or take cupti out of the sources."

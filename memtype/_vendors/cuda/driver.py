@@ -66,7 +66,7 @@ class _Cuda:
         )
 
     def _follows_from_signature(self, info: MemInfo, address: int) -> bool:
-        """False where `_origin` looks further than the signature that _stamp.c makes."""
+        """False if `_origin` needs more than the attributes that _stamp.c puts in its signature."""
         if info.type is MemType.PINNED:
             return False
         pointer = pointers.describe(address)
@@ -76,7 +76,8 @@ class _Cuda:
         if pointer.mempool_handle:
             return Origin.POOL
         if pointer.is_managed:
-            return Origin.PLAIN if pointer.context else None  # else a __managed__ variable
+            # with no context, it is a __managed__ variable
+            return Origin.PLAIN if pointer.context else None
         if not pointer.context:
             return Origin.VMM if self._is_chunk(address, pointer) else Origin.POOL
         if pointer.memory_type == pointers.HOST:
@@ -91,14 +92,15 @@ class _Cuda:
         start, size = pointer.range_start_addr, pointer.range_size
         if (start, size) == (pointer.mapping_base_addr, pointer.mapping_size):
             return pointers.is_vmm(address)
-        # An allocation has one id from end to end; a reservation has one for each chunk.
+        # A graph's allocation has one buffer id from end to end. A VMM reservation has a different
+        # id for each chunk.
         return not 0 != self.stamp(start) == self.stamp(start + size - 1)
 
     def _capabilities(self, pointer: Pointer, kind: MemType, origin: Origin | None) -> Capability:
         found = Capability(0)
         if pointer.host_pointer:
             found |= Capability.CPU_ACCESS
-        # Pinned pages are as open to a NIC as any others of the host's.
+        # A NIC can use pinned pages just as it can use any other host pages.
         if pointer.is_gpu_direct_rdma_capable or (kind is MemType.PINNED and pointer.context):
             found |= Capability.RDMA
         if pointer.allowed_handle_types & pointers.POSIX_FD:
@@ -128,7 +130,7 @@ def _is_local(pointer: Pointer, origin: Origin | None) -> bool:
 def _driver_allocated(address: int, pointer: Pointer) -> bool:
     """Whether pinned memory is certainly from cuMemHostAlloc.
 
-    If so, its pages cannot be replaced without a change of its id.
+    If so, its pages cannot be replaced without a change of its buffer id.
     """
     start, end = pointer.mapping_base_addr, pointer.mapping_base_addr + pointer.mapping_size
     if start % _PINNED_BLOCK or end % _PINNED_BLOCK:
@@ -136,8 +138,8 @@ def _driver_allocated(address: int, pointer: Pointer) -> bool:
     mapping = _mappings.find(address)
     if not mapping or mapping.start != start or not mapping.name.startswith(_PINNED_FILES):
         return False
-    # A registration has no spare pages around it. But a shared mapping that is registered whole
-    # looks just like one of the driver's blocks, so the driver is asked too.
+    # Memory from cuMemHostRegister fills its mapping, so a spare page around the memory proves that
+    # the driver allocated it. With no spare page it could be either kind, so the driver is asked.
     before = pointer.range_start_addr - start
     after = end - (pointer.range_start_addr + pointer.range_size)
     return max(before, after) >= mmap.PAGESIZE or pointers.refuses_pinning(address, pointer.context)

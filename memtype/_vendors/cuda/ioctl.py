@@ -1,16 +1,17 @@
-"""Lets hits skip the CUDA driver while it has not entered the kernel.
+"""Lets hits skip their check for as long as the CUDA driver makes no call into the kernel.
 
-A GPU mapping cannot change unless libcuda calls `ioctl`, and it takes new addresses with `mmap`.
-This source counts those calls. It never says what changed: when the count has moved, the cache
-checks each entry's stamp once more.
+A GPU mapping cannot change unless libcuda calls `ioctl`, and libcuda reserves new addresses with
+`mmap`. This source counts those calls. The count does not say what changed: when the count has
+moved, the cache checks each entry's stamp once more.
 
 The count moves with each allocation, free or reservation that reaches the kernel, and with
-cuMemGetInfo. While it stands still, hits need no check on: plain and pinned allocations of 2 MiB or
-more, managed and registered memory, VMM chunks once their access is set, and host memory.
+cuMemGetInfo. While the count is unchanged, hits need no check on: plain and pinned allocations of 2
+MiB or more, managed and registered memory, VMM chunks once their access is set, and host memory.
 
 Shared /dev/zero mappings are always checked, because the driver keeps small pinned blocks in them.
 All hits are checked if a test call of cuDeviceGetAttribute does not move the count, or if another
-library replaces our hook. Before CUDA starts, a host hit at most asks whether it has started.
+library replaces our hook. Before CUDA starts, a hit on host memory at most asks whether CUDA has
+started.
 """
 
 import mmap
@@ -21,7 +22,9 @@ from memtype._types import MemInfo, MemType, Origin
 from memtype._vendors.cuda import _ioctl, api, pointers
 from memtype.sources import Events
 
-_BLOCK = 2 << 20  # smaller allocations share blocks of this size, and come and go inside libcuda
+# Smaller allocations share blocks of this size, and libcuda can make and free them without calling
+# the kernel.
+_BLOCK = 2 << 20
 _CHECKED = "so each hit is checked with the driver"
 _NOTES = {
     "waiting": "libcuda's ioctl and mmap imports are hooked, and are tested once CUDA has started",
@@ -64,7 +67,8 @@ class _CudaIoctl:
 def _has_its_mapping_to_itself(address: int, info: MemInfo) -> bool:
     """Whether REGISTERED memory fills its mapping.
 
-    Pinned memory is called REGISTERED when in doubt, so it may really be a part of a shared block.
+    We label pinned memory REGISTERED when in doubt, so such memory may really be part of a block
+    that the driver shares among allocations.
     """
     pages = -(-(info.base % mmap.PAGESIZE + info.size) // mmap.PAGESIZE)
     return pointers.describe(address).mapping_size == pages * mmap.PAGESIZE != _BLOCK

@@ -13,7 +13,7 @@ _HANDLE_BYTES = 64
 class Ipc(protocols.Ipc):
     def device_uuid(self, device: int) -> bytes:
         # In cuda-python 12, cuDeviceGetUuid gives one UUID to all the MIG instances of a GPU, so
-        # its _v2 is needed. In 13 the plain name is that second version.
+        # cuDeviceGetUuid_v2 is needed. In cuda-python 13, the plain name is that second version.
         name = "cuDeviceGetUuid" + "_v2" * hasattr(api.driver(), "cuDeviceGetUuid_v2")
         uuid = api.call(name, api.call("cuDeviceGet", device))
         return ctypes.string_at(uuid.getPtr(), 16)

@@ -1,4 +1,4 @@
-"""Pinning host memory for a GPU, and opening GPU memory to a NIC."""
+"""Pinning host memory for a GPU, and giving a NIC access to GPU memory."""
 
 import mmap
 from collections.abc import Hashable
@@ -74,10 +74,10 @@ def export_dma_buf(address: int, nbytes: int, device: int) -> tuple[int, int] | 
 
 
 def shared_blocks(address: int, nbytes: int) -> tuple[int, int, Hashable] | None:
-    """The blocks under a pool's or a small allocation: their address, size and physical ids."""
+    """The blocks under a pool allocation or a small allocation: address, size and physical ids."""
     blocks: list[tuple[int, int, int]] = []
     end = address + nbytes
-    while address < end:  # a pool's allocation can lie over several
+    while address < end:  # an allocation from a pool can span several blocks
         found = pointers.describe(address)
         start, size = found.mapping_base_addr, found.mapping_size
         is_small = found.is_legacy_cuda_ipc_capable and found.range_size < size == SMALL_BLOCK
@@ -92,7 +92,8 @@ def shared_blocks(address: int, nbytes: int) -> tuple[int, int, Hashable] | None
 def sync_memops(address: int, nbytes: int, device: int) -> None:
     """Makes synchronous copies to each allocation in a range finish before they return.
 
-    Without it a NIC may read bytes that cuMemcpy has not yet written. VMM memory refuses it.
+    Without this setting, a NIC may read bytes that cuMemcpy has not yet written. The driver refuses
+    the setting for VMM memory.
     """
     attribute = api.driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_SYNC_MEMOPS
     end = address + nbytes

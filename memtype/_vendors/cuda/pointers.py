@@ -12,15 +12,16 @@ POSIX_FD = 1  # CUmemAllocationHandleType
 class Pointer(NamedTuple):
     """Pointer attributes, each named as in CUpointer_attribute."""
 
-    memory_type: int  # 0: not the driver's
+    memory_type: int  # 0 if the driver does not know the address
     is_managed: int
     device_ordinal: int
     context: int  # 0 for VMM, pool and graph memory, which outlives contexts
     mempool_handle: int
     host_pointer: int
-    range_start_addr: int  # the allocation; for VMM the reservation
+    range_start_addr: int  # the start of the allocation or, for VMM, of the reservation
     range_size: int
-    mapping_base_addr: int  # the block that it shares with others; for VMM the chunk
+    # the start of the block that holds the allocation or, for VMM, of the chunk
+    mapping_base_addr: int
     mapping_size: int
     is_legacy_cuda_ipc_capable: int
     is_gpu_direct_rdma_capable: int
@@ -35,7 +36,8 @@ def _entry_point() -> int:
 
 def describe(address: int) -> Pointer:
     """The attributes of an address. If `memory_type` is 0, the others mean nothing."""
-    # Not through cuda-python, whose release 13.3 refuses to ask for MAPPING_*.
+    # Ask through our C module, because cuda-python 13.3 refuses to ask for the MAPPING_*
+    # attributes.
     code, values = _stamp.attributes(_entry_point(), address)
     if code:
         raise api.error("cuPointerGetAttributes", code)
@@ -54,8 +56,8 @@ def is_vmm(address: int) -> bool:
 def refuses_pinning(address: int, context: int) -> bool:
     """Whether pinned memory came from cuMemHostAlloc, rather than from cuMemHostRegister.
 
-    No attribute says. But registering the memory again fails with a different code in each case.
-    The thread's context and capture mode are put back.
+    No pointer attribute tells the two apart. But registering the memory again fails with a
+    different code in each case. The thread's context and capture mode are put back.
     """
     cuda = api.driver()
     if int(cuda.cuCtxPushCurrent(cuda.CUcontext(context))[0]):
@@ -63,7 +65,7 @@ def refuses_pinning(address: int, context: int) -> bool:
     try:
         with api.relaxed():  # otherwise the attempt would break any thread's stream capture
             code = int(cuda.cuMemHostRegister(address, 1, 0)[0])
-            if not code:  # its owner has unregistered it meanwhile
+            if not code:  # it succeeded, so the owner must have unregistered the memory meanwhile
                 api.call("cuMemHostUnregister", address)
     finally:
         api.call("cuCtxPopCurrent")

@@ -1,7 +1,7 @@
 """Events from RMM, by wrapping the memory resource of the current device.
 
-Wrapping it starts CUDA. Other devices, earlier buffers, and resources that are set or passed later
-are not seen.
+Wrapping the resource starts CUDA. The source does not see other devices, buffers allocated before
+it started, or resources that the program sets or passes later.
 """
 
 from typing import Any

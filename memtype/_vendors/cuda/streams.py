@@ -15,7 +15,7 @@ class Streams(protocols.Streams):
     PER_THREAD = 2  # CU_STREAM_PER_THREAD
 
     def normal(self, handle: int) -> int:
-        """Gives the default stream one handle. Frameworks call it 0, and DLPack calls it 1."""
+        """Maps the default stream's two handles to one. Frameworks use 0, and DLPack uses 1."""
         return handle or self.DEFAULT
 
     def wait_calls(self) -> object | str | None:

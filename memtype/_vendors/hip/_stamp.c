@@ -1,9 +1,9 @@
 /* The HIP driver's stamp, and the test that keeps it from starting ROCm.
  *
- * Every HIP call initialises the runtime, so HIP is asked only once HSA, the layer under it, is
- * up; asking HSA that starts nothing. No library is loaded here either: torch brings its own ROCm,
- * and only the copy that the program loaded knows the program's memory.
- */
+ * Every HIP call initialises the runtime, so HIP is asked only after HSA, the layer under HIP, has
+ * started. Asking HSA whether it has started is safe: that call starts nothing. No library is
+ * loaded here either: torch brings its own ROCm, and only the copy that the program loaded knows
+ * the program's memory. */
 #include <Python.h>
 
 #include <dlfcn.h>
@@ -37,13 +37,14 @@ struct runtime {
     int (*attributes)(unsigned, int *, void **, uint64_t);
     int (*address_range)(uint64_t *, size_t *, uint64_t);
     int (*last_error)(void), (*peek_at_error)(void);
-    atomic_bool no_device; /* HIP sees none, so each call would only leave an error behind */
+    atomic_bool no_device; /* HIP sees no device, so each call would only leave an error behind */
     bool inherited;        /* started before a fork: its memory is not in this process */
 };
 
 static struct runtime runtimes[2 * MAX_COPIES];
 static atomic_size_t nruntimes;
-static struct runtime *_Atomic settled; /* once HIP has started: no further search is needed */
+/* the runtime whose HIP has started, which ends the search */
+static struct runtime *_Atomic settled;
 static atomic_ullong loads_seen;
 
 /* Held to append a runtime. Also held around dl_iterate_phdr, so that a fork cannot leave the
@@ -104,7 +105,7 @@ static void add_runtime(void *hsa, void *hip)
     pthread_mutex_unlock(&loader_lock);
 }
 
-/* Learns of ROCm libraries loaded since the last call. Their handles are kept for good. */
+/* Finds the ROCm libraries loaded since the last call. Their handles are never closed. */
 static void look_for_runtimes(void)
 {
     struct copies copies = {0};
@@ -127,7 +128,8 @@ static void look_for_runtimes(void)
     for (size_t i = 0; i < nhsa; i++) {
         add_runtime(hsa[i], NULL);
         for (size_t j = 0; j < nhip; j++) {
-            /* A HIP that is linked to no HSA opens one itself when it starts. */
+            /* A HIP library that is not linked to HSA opens an HSA library itself when it
+             * starts. */
             void *linked = dlsym(hip[j], "hsa_system_get_info");
             if (!linked || linked == dlsym(hsa[i], "hsa_system_get_info"))
                 add_runtime(hsa[i], hip[j]);
@@ -201,8 +203,8 @@ static void *run_query(void *argument)
     return NULL;
 }
 
-/* Before ROCm 7 every call replaces the thread's last error, and no call can put it back. So while
- * the program has an error to read, HIP is asked on another thread. */
+/* Before ROCm 7 every call replaces the thread's last error, and no call can restore the old error.
+ * So while the program has an unread error, HIP is asked on another thread. */
 static int hip_stamp_keeping_error(struct runtime *runtime, uint64_t address, uint64_t *id)
 {
     int unread = runtime->peek_at_error();
@@ -215,8 +217,8 @@ static int hip_stamp_keeping_error(struct runtime *runtime, uint64_t address, ui
     return query.status;
 }
 
-/* HSA has no ids, so the stamp is a hash of its answer. That shows a change of the answer, but not
- * new pages with the same description. */
+/* HSA has no allocation ids, so the stamp is a hash of HSA's answer. The stamp changes when the
+ * answer does, but not when new pages have the same description. */
 static int hsa_stamp(struct runtime *runtime, uint64_t address, uint64_t *id)
 {
     struct hsa_pointer_info info = {.size = sizeof info};

@@ -38,7 +38,7 @@ def device_pci_bus_id(hip: ctypes.CDLL, device: int) -> str | None:
 
 
 def device_at(hip: ctypes.CDLL, place: str) -> int | None:
-    """The HIP device with this PCI address, if there is just one."""
+    """The HIP device with this PCI address, or None unless exactly one device has it."""
     count = c_int()
     hip.hipGetDeviceCount(byref(count))
     found = [n for n in range(count.value) if device_pci_bus_id(hip, n) == place]

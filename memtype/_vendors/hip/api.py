@@ -49,7 +49,8 @@ def driver() -> Any:
 def error(name: str, code: int) -> HipError:
     """The exception for `name` having returned `code`. It also clears HIP's last error."""
     hip = driver()
-    hip.hipGetLastError()  # or the program's next check of a kernel launch would find it
+    # otherwise the program's next check of a kernel launch would see this error
+    hip.hipGetLastError()
     return HipError(calls.failure(name, code, hip.hipError_t), code)
 
 
@@ -68,13 +69,13 @@ def call(name: str, *args: object) -> Any:
 
 
 def started() -> bool:
-    """Whether anyone in this process has started ROCm. Asking does not."""
+    """Whether anyone in this process has started ROCm. Asking does not start it."""
     libraries = loaded.libraries()
     return libraries is not None and libraries.hip is not None
 
 
 def start() -> None:
-    """Starts HIP. Only for work that the user asked of a GPU."""
+    """Starts HIP. Call this only when the user has asked for something that needs a GPU."""
     driver()
     try:
         call("hipInit", 0)
@@ -97,7 +98,10 @@ def version() -> tuple[int, int]:
 
 @contextlib.contextmanager
 def primary_context(device: int) -> Iterator[None]:
-    """Makes a device current, then restores the caller's. Starts HIP, which has no contexts."""
+    """Makes a device current, then restores the caller's device. Starts HIP.
+
+    HIP has no contexts, so the device takes the place of CUDA's primary context.
+    """
     start()
     previous = call("hipGetDevice")
     if previous == device:
@@ -126,6 +130,6 @@ def relaxed() -> Iterator[None]:
 
 @contextlib.contextmanager
 def active(device: int) -> Iterator[None]:
-    """Makes the device current for a block of code, and leaves the caller's as it was."""
+    """Makes the device current for a block of code, and then restores the caller's device."""
     with primary_context(device), relaxed():
         yield

@@ -8,7 +8,7 @@ from memtype._vendors.hip import _stamp
 
 
 class _HipDriver:
-    """Claims nothing until the program starts ROCm, which may be long after this is made."""
+    """Claims no address until the program starts ROCm, which may be long after `load`."""
 
     name = "hip"
     note = "this back end has not run on AMD hardware, only against a stand-in"
@@ -31,7 +31,7 @@ class _HipDriver:
 
 
 def load() -> _HipDriver:
-    """The driver, wherever ROCm is in use or could come to be. Loads none of its libraries."""
+    """The driver, if ROCm is in use or could be used later. Loads no ROCm library."""
     root = os.environ.get("ROCM_PATH") or os.environ.get("ROCM_HOME") or "/opt/rocm"
     if not (
         os.path.exists("/dev/kfd")

@@ -14,7 +14,10 @@ _OPAQUE_FD = 1  # hipExternalMemoryHandleType
 
 class Ipc(protocols.Ipc):
     def device_uuid(self, device: int) -> bytes:
-        """16 bytes that name the device in every process: its PCI address, as many lack a UUID."""
+        """16 bytes that identify the device in every process.
+
+        They hold the PCI address, because many devices lack a UUID.
+        """
         return str(api.call("hipDeviceGetPCIBusId", 32, device)).lower().encode().ljust(16)[:16]
 
     def export_fd(self, handle: Any) -> int:
@@ -38,10 +41,10 @@ class Ipc(protocols.Ipc):
         return memory.Imported(handle, nbytes)
 
     def retain(self, address: int) -> Any:
-        """Stands for the handle that is mapped at an address, for `export_fd` and `memory.release`.
+        """A substitute for a mapped chunk's handle, for `export_fd` and `memory.release`.
 
-        hipMemRetainAllocationHandle takes no reference in some releases, so releasing what it gives
-        could free its owner's memory.
+        hipMemRetainAllocationHandle takes no reference in some releases, so releasing the handle
+        that it returns could free the memory while the owner still uses it.
         """
         return memory.Borrowed(address)
 
@@ -53,7 +56,7 @@ class Ipc(protocols.Ipc):
     def open_legacy(self, name: bytes, fds: list[int], nbytes: int, undo: protocols.Steps) -> int:
         """Maps another process's allocation as external memory.
 
-        Mapped as a VMM chunk, it would be inaccessible.
+        If it were mapped as a VMM chunk, the memory would be inaccessible.
         """
         offset = int.from_bytes(name, "little")
         if len(name) != _OFFSET_BYTES or len(fds) != 1:
@@ -63,7 +66,7 @@ class Ipc(protocols.Ipc):
         return self.import_external(fds[0], offset + nbytes, undo) + offset
 
     def import_external(self, fd: int, nbytes: int, undo: protocols.Steps) -> int:
-        """Maps a dma-buf, which stays the caller's. Appends to `undo` what to run, last first."""
+        """Maps a dma-buf. The caller still owns `fd`, and runs the steps in `undo` in reverse."""
         memory.check_size(os.fstat(fd).st_size, nbytes)
         hip = api.driver()
         source = hip.hipExternalMemoryHandleDesc()

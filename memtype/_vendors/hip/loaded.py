@@ -1,8 +1,8 @@
 """The ROCm libraries that the program itself has loaded and started.
 
-Pointer queries call these libraries directly, for three reasons. hip-python may open another copy
-than the one that torch loaded. It does not cover HSA. And its hipDrvPointerGetAttributes has no way
-to pass the attributes in.
+Pointer queries call these libraries directly, for three reasons. hip-python may open a different
+copy of ROCm from the one that torch loaded. hip-python does not cover HSA. And its
+hipDrvPointerGetAttributes has no way to pass the attributes in.
 """
 
 import ctypes
@@ -38,7 +38,7 @@ def libraries() -> Libraries | None:
 
 
 def running_hip() -> ctypes.CDLL:
-    """HIP, for a caller that has started it."""
+    """The HIP library. The caller must already have started HIP."""
     found = libraries()
     if found is None or found.hip is None:
         raise UnavailableError("HIP is not running in this process. After a fork it cannot be.")
@@ -52,7 +52,7 @@ def path() -> str | None:
 
 
 def is_loaded(name: str) -> bool:
-    """Whether opening the library `name` would give one that is in this process already."""
+    """Whether the name `name` resolves to a library that this process has already loaded."""
     try:
         ctypes.CDLL(name, mode=os.RTLD_NOLOAD | os.RTLD_LAZY)
     except OSError:

@@ -17,7 +17,7 @@ _READ_WRITE = _PORTABLE_AND_MAPPED = 3
 
 
 class Borrowed(NamedTuple):
-    """In place of a handle: someone else's chunk, by the address where it is mapped."""
+    """A substitute for a handle: identifies someone else's chunk by its mapped address."""
 
     address: int
 
@@ -83,15 +83,17 @@ class Memory(protocols.Memory):
     def uniform_chunks(self) -> bool:
         """Whether the chunks of a reservation must all have one size.
 
-        hipMemSetAccess checks its size against whichever chunks it meets first, and otherwise
-        fails at random. That is reported up to ROCm 7.2, and no longer in 7.15.
+        hipMemSetAccess compares the size that it is given with whichever chunks it finds first, so
+        it fails at random if the chunks differ in size. That is reported up to ROCm 7.2, and no
+        longer in 7.15.
         """
         return api.version() < (7, 15)
 
     def unmap_frees_memory(self) -> bool:
         """From ROCm 7.2, HSA is reported to leave a mapping of each chunk in the reservation.
 
-        That was seen up to 7.11. It is assumed to be fixed from 7.15, like the fault above.
+        That was seen up to 7.11. It is assumed to be fixed from 7.15, like the fault in
+        `uniform_chunks`.
         """
         return not (7, 2) <= api.version() < (7, 15)
 
@@ -100,7 +102,7 @@ class Memory(protocols.Memory):
         return int(_allocating("hipMemAddressReserve", nbytes, align, preferred, 0))
 
     def unreserve(self, address: int, nbytes: int) -> None:
-        """The last step, after every unmap and release: another order breaks later HIP calls."""
+        """Call this after every unmap and release. Any other order breaks later HIP calls."""
         api.call("hipMemAddressFree", address, nbytes)
 
     def create(self, nbytes: int, properties: Any) -> Any:
@@ -118,7 +120,7 @@ class Memory(protocols.Memory):
         own.chunks[address] = own.Chunk(handle, nbytes)
 
     def unmap(self, address: int, nbytes: int) -> None:
-        own.chunks.pop(address, None)  # first: the address may be mapped again at once
+        own.chunks.pop(address, None)  # do this first: the address may be mapped again at once
         api.call("hipMemUnmap", address, nbytes)
 
     def set_access(

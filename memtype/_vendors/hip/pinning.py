@@ -1,4 +1,4 @@
-"""Pinning host memory for a GPU, and opening GPU memory to a NIC."""
+"""Pinning host memory for a GPU, and giving a NIC access to GPU memory."""
 
 import ctypes
 import mmap
@@ -28,8 +28,8 @@ def pin(address: int, nbytes: int, device: int, read_only: bool = False) -> bool
     """
     end = address + nbytes
     with api.active(device):
-        # HIP accepts a second pin of an address, and unpinning then ends the first. So check every
-        # page for an existing pin.
+        # HIP accepts a second pin of an address, and undoing the second pin then ends the first
+        # pin. So check every page for an existing pin.
         pages = range(address - address % mmap.PAGESIZE + mmap.PAGESIZE, end, mmap.PAGESIZE)
         if any(map(is_pinned, (address, end - 1, *pages))):
             return False
@@ -49,7 +49,8 @@ def pin(address: int, nbytes: int, device: int, read_only: bool = False) -> bool
 def unpin(address: int, device: int) -> None:
     """Ends the pin that starts at `address`, unless a device reset has ended it already."""
     with api.active(device):
-        # hipHostUnregister would release whatever memory it found there.
+        # Look at the address first, because hipHostUnregister would release any memory that now
+        # lies there.
         info = pointers.describe(address)
         if info is not None and info.origin is Origin.REGISTERED and info.base == address:
             api.call("hipHostUnregister", address)
@@ -74,7 +75,7 @@ def sync_memops(address: int, nbytes: int, device: int) -> None:
     """
     libraries = loaded.libraries()
     if not (libraries and libraries.hip and hasattr(libraries.hip, "hipPointerSetAttribute")):
-        return  # releases without the call always behave so
+        return  # in releases that lack this call, such copies always finish before they return
     hip, on, end = libraries.hip, ctypes.byref(ctypes.c_uint(1)), address + nbytes
     while address < end:
         info = pointers.describe(address)

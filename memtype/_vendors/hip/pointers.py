@@ -9,7 +9,7 @@ from memtype._types import Capability, MemInfo, MemType, Origin
 from memtype._vendors.hip import _stamp, agents, loaded, own
 
 _FOREIGN = 1 << 63  # set in the stamp of memory that HSA knows and HIP does not
-_GONE = (1, 17, 500)  # what HIP says of an address that was freed since its stamp was taken
+_GONE = (1, 17, 500)  # HIP's statuses for an address that was freed after we read its stamp
 _RANGE_START = 11  # hipPointer_attribute
 _ALLOCATED, _GRAPHICS, _IPC, _VMEM = 1, 3, 4, 6  # hsa_amd_pointer_type_t
 
@@ -71,7 +71,7 @@ def describe(address: int) -> MemInfo | None:
 
 
 def _describe(libraries: loaded.Libraries, address: int, value: int) -> MemInfo | None:
-    # HIP is not asked about another HSA client's memory: that is reported to hang it at exit.
+    # Do not ask HIP about another HSA client's memory. Doing so is reported to hang HIP at exit.
     if value & _FOREIGN or libraries.hip is None:
         return _describe_foreign(libraries, _ask_hsa(libraries.hsa, address))
     return _describe_hips(libraries.hip, libraries.hsa, address)
@@ -115,9 +115,10 @@ def _describe_hips(hip: ctypes.CDLL, hsa: ctypes.CDLL, address: int) -> MemInfo 
     else:
         below = _ask_hsa(hsa, address)
         origin = _origin(type, below, base, size)
-        # Before ROCm 7.1 HSA knows no mapped chunks, so they cannot be told from pool memory.
+        # Before ROCm 7.1, HSA does not know mapped chunks, so a chunk cannot be told from pool
+        # memory.
         exportable = below.type == _VMEM if origin is Origin.VMM else _can_export(hip, hsa, below)
-        if origin is Origin.EXTERNAL:  # HIP says device 0 for all of it
+        if origin is Origin.EXTERNAL:  # HIP reports device 0 for all external memory
             device = own.external_devices.get(base)
             if device is None and (place := _place(hsa, below)):
                 device = agents.device_at(hip, place)
@@ -175,7 +176,8 @@ def _can_export(hip: ctypes.CDLL | None, hsa: ctypes.CDLL, below: _HsaInfo) -> b
     """True only for what HSA allocated in this process. Exporting an import crashes ROCm 7.0.
 
     On the MI350 series, ROCm 7.2 is reported to crash some time after an export. No release is
-    known to have mended that, and without HIP the release cannot be told.
+    known to have fixed that. Without HIP we cannot read the release number, so we assume that the
+    fault is present.
     """
     if below.type != _ALLOCATED or not hasattr(hsa, "hsa_amd_portable_export_dmabuf"):
         return False

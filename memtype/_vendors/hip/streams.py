@@ -15,7 +15,7 @@ class Streams(protocols.Streams):
     PER_THREAD = 2  # hipStreamPerThread
 
     def normal(self, handle: int) -> int:
-        """Maps hipStreamLegacy to the null stream. Older releases would read it as a pointer."""
+        """Maps hipStreamLegacy to the null stream. Older releases take it for a pointer."""
         return self.DEFAULT if handle == _LEGACY else handle
 
     def wait_calls(self) -> object | str | None:

@@ -17,6 +17,6 @@ class _CarriedContextDriver:
 
 
 def load() -> _CarriedContextDriver:
-    """The driver, if dpctl is installed. It is imported at the first object that needs it."""
+    """The driver, if dpctl is installed. dpctl is imported only when an object first needs it."""
     usm.require()
     return _CarriedContextDriver()

@@ -13,7 +13,7 @@ _INSTALL = "For SYCL or Level Zero memory, run: pip install 'memtype[sycl]'"
 
 
 def require() -> None:
-    """Raises unless dpctl is installed. Importing it would load the SYCL runtime."""
+    """Raises unless dpctl is installed. Avoids importing dpctl, which loads the SYCL runtime."""
     if not sys.modules.get("dpctl") and importlib.util.find_spec("dpctl") is None:
         raise UnavailableError(f"dpctl is not installed. {_INSTALL}")
 
@@ -27,7 +27,7 @@ def _dpctl() -> Any:
 
 
 def queue_in(context: Any) -> Any:
-    """A queue in the context that any form of `syclobj` stands for."""
+    """A queue in the given context, which may be in any form that `syclobj` allows."""
     dpctl = _dpctl()
     if isinstance(context, dpctl.SyclQueue):
         return context
@@ -52,13 +52,14 @@ def queue_in(context: Any) -> Any:
 
 
 def describe(queue: Any, address: int) -> MemInfo | None:
-    """The kind of USM at `address` in a queue's context, without bounds: SYCL does not tell them.
+    """The kind of USM at `address` in a queue's context. SYCL does not give its bounds.
 
-    None does not prove host memory. It is also the answer for another context's.
+    None does not prove that the address is host memory. USM from another context also gives None.
     """
     if not any(getattr(queue.sycl_device, f"has_aspect_usm_{kind}_allocations") for kind in _TYPES):
         return None
-    # Through a queue first: given a context and a pointer that is not USM, dpctl aborts.
+    # Ask through a queue first, because dpctl aborts if given a context and a pointer that is not
+    # USM.
     memory = _wrap(queue, address)
     type = _TYPES.get(memory.get_usm_type()) if memory is not None else None
     if type is None:
@@ -78,7 +79,7 @@ def describe(queue: Any, address: int) -> MemInfo | None:
 
 
 def _wrap(context: object, address: int) -> Any:
-    """dpctl's view of one byte, or None if it is not USM there."""
+    """dpctl's view of the byte at `address`, or None if the address is not USM in this context."""
     probe = SimpleNamespace()
     probe.__sycl_usm_array_interface__ = {
         "version": 1,

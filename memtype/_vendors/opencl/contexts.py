@@ -64,7 +64,8 @@ class Contexts(protocols.Contexts):
 
 class _Queue:
     def __init__(self, queue: Any) -> None:
-        # A reference of our own: PyOpenCL closes the caller's at the end of a `with` block.
+        # Take our own reference, because PyOpenCL releases the caller's reference at the end of a
+        # `with` block.
         self._queue = cl.CommandQueue.from_int_ptr(queue.int_ptr, retain=True)
 
     def mark(self) -> "_Marker":
@@ -80,11 +81,11 @@ class _Marker:
 
     def _place(self) -> None:
         self._event = cl.enqueue_marker(self._queue)
-        self._queue.flush()  # or the queue need never start, since nobody waits
+        self._queue.flush()  # without a flush or a wait, the queue may never start its work
 
     def done(self) -> bool:
         status = self._event.command_execution_status
-        if status < 0:  # a failed command fails the marker too, while others may still run
+        if status < 0:  # a failed command fails the marker too, even while other commands still run
             self._place()
         return bool(status == cl.command_execution_status.COMPLETE)
 

@@ -18,7 +18,8 @@ typedef struct {
 } probe;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-static void *all, *loose, *handles; /* `loose` holds the part of `all` that sweep(true) checks */
+/* `loose` holds the allocations in `all` that sweep(true) checks */
+static void *all, *loose, *handles;
 static atomic_bool damaged;
 
 static void lock(void) { pthread_mutex_lock(&mutex); }
@@ -35,8 +36,8 @@ static int by_value(const void *left, const void *right)
     return order(((const handle *)left)->value, ((const handle *)right)->value);
 }
 
-/* A comparison that never matches. The search then passes both neighbours of the address on its way
- * down the tree, and this records them. */
+/* A comparison that never matches. A search with it passes both neighbours of the address on the
+ * way down the tree, and the comparison records them in the probe. */
 static int noting_neighbours(const void *key, const void *node)
 {
     probe *search = (probe *)key;
@@ -69,8 +70,8 @@ static void erase(allocation *known)
     free(known);
 }
 
-/* Lock held. Two allocations cannot overlap, so the older one must have been freed unseen. If
- * `found` is the older one, it is not inserted. */
+/* Lock held. Two allocations cannot overlap, so if `found` overlaps a known allocation, the older
+ * of the two must have been freed unseen. The older one is dropped, even if that is `found`. */
 static allocation *insert(const allocation *found)
 {
     allocation *known;
@@ -90,8 +91,8 @@ static allocation *insert(const allocation *found)
     return NULL;
 }
 
-/* Adds an allocation. If it is already known, its flags and counts are merged, and *found gets the
- * result. */
+/* Adds an allocation. If it is already known, the old and new flags and counts are merged, and
+ * *found gets the result. */
 bool allocations_add(allocation *found)
 {
     lock();
@@ -144,8 +145,8 @@ bool allocations_remove(const allocation *which)
     return found;
 }
 
-/* The range around an address that holds no allocation. If a race has put the address inside one,
- * the result is just that one byte. */
+/* The range around an address that contains no allocation. If a race has put the address inside an
+ * allocation, the range is just the byte at the address. */
 void allocations_gap(uint64_t address, uint64_t *start, uint64_t *end)
 {
     lock();
@@ -191,7 +192,7 @@ unsigned handle_used(uint64_t value, int references)
 
 static void keep(void *borrowed) { (void)borrowed; }
 
-/* With the GIL. False if there is no memory. */
+/* The caller holds the GIL. Returns false if memory ran out. */
 bool allocations_reset(void)
 {
     static bool fork_safe;

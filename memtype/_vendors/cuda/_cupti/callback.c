@@ -1,8 +1,9 @@
 /* Runs inside the application's driver calls, on any thread, without the GIL.
  *
  * A free is published before the driver acts, since afterwards another thread may own the address.
- * Until it finishes the allocation is marked dying, so that no cache treats it as watched. New
- * memory is published before its call returns, which drops any cached answer about that range. */
+ * Until the free finishes, the allocation is marked dying, so that no cache treats it as watched.
+ * New memory is published before the allocating call returns, which drops any cached answer about
+ * that range. */
 #include <stdatomic.h>
 #include <stddef.h>
 
@@ -35,7 +36,8 @@ static void publish(unsigned kind, uint64_t start, uint64_t end)
         hooks.publish(MT_CUPTI, kind, start, end - start);
 }
 
-/* Unregistered host memory still exists, so that is published as a change, not a free. */
+/* Host memory still exists after it is unregistered, so unregistering is published as a change, not
+ * as a free. */
 static void publish_end(const allocation *gone)
 {
     publish(gone->flags & HOST_REGISTERED ? MT_CHANGED : MT_FREED, gone->base, gone->end);
@@ -52,8 +54,8 @@ static bool alive(const allocation *known)
     return attribute(CUDA_BUFFER_ID, known->base) == known->id;
 }
 
-/* Asks the driver what it has at `address`. For a host pool it gives no start, so `base` is
- * used. */
+/* Asks the driver about the allocation at `address`. For memory from a host pool the driver gives
+ * no start address, so `base` is used. */
 static bool look(uint64_t address, uint64_t base, bool chunk, allocation *out)
 {
     const int wanted[] = {
@@ -113,7 +115,9 @@ static void finish_free(uint64_t address, uint64_t kept, bool deferred)
     if (!alive(&ending)) {
         if (allocations_remove(&ending) && !(kept & 1))
             publish_end(&ending);
-    } else if (!deferred) { /* cuMemFreeAsync frees plain memory later, so it stays dying */
+    } else if (!deferred) {
+        /* A deferred free, cuMemFreeAsync of plain memory, takes effect later. So such memory stays
+         * marked dying. */
         allocations_spare(&ending);
     }
 }
@@ -184,7 +188,7 @@ static void finish_context_end(void)
 /* A graph's allocation gets its address now, but no memory until the graph is launched. */
 static void node_added(const uint64_t *parameters)
 {
-    enum { SIZE = 13, ADDRESS = 14 }; /* words into CUDA_MEM_ALLOC_NODE_PARAMS */
+    enum { SIZE = 13, ADDRESS = 14 }; /* offsets in words, in CUDA_MEM_ALLOC_NODE_PARAMS */
     publish(MT_CHANGED, parameters[ADDRESS], parameters[ADDRESS] + parameters[SIZE]);
 }
 
@@ -301,7 +305,7 @@ void on_callback(void *user, int domain, uint32_t id, const void *data)
 {
     (void)user;
     if (domain == RESOURCE)
-        begin_context_end(*(const uint64_t *)data); /* the only one enabled */
+        begin_context_end(*(const uint64_t *)data); /* the only RESOURCE callback that we enable */
     else if (domain == DRIVER_API && id < CALLBACK_LIMIT)
         on_call(hooks.actions[id], data);
 }
@@ -315,9 +319,9 @@ bool callbacks_arrive(void)
     return heard && allocations_are_complete();
 }
 
-/* Whether the free of the allocation at `address` will be published. The allocation is entered in
- * the tree first, and then tested for being alive. A free that began earlier fails that test, and a
- * later free finds it in the tree and publishes. */
+/* Whether the free of the allocation at `address` will be published. The allocation is first added
+ * to the tree, and only then tested for being alive. If a free began earlier, that test fails. If a
+ * free begins later, it finds the allocation in the tree and is published. */
 bool watch(uint64_t address, uint64_t base, bool chunk)
 {
     allocation found;

@@ -16,7 +16,8 @@ enum {
     EXTERNAL = 1 << 3,
     HOST_ALLOCATED = 1 << 4,
     HOST_REGISTERED = 1 << 5,
-    LOOSE = 1 << 6,     /* freed by calls that do not name it: graph, module and graphics memory */
+    /* graph, module and graphics memory: freed by calls that do not give its address */
+    LOOSE = 1 << 6,
     UNVOUCHED = 1 << 7, /* its free may come with no callback beforehand */
 };
 
@@ -30,8 +31,8 @@ typedef struct {
     int dying;     /* frees that have begun and not finished */
 } allocation;
 
-/* allocations.c. Each function takes that file's lock, and never calls the driver while it holds
- * it. */
+/* allocations.c. Each function takes that file's lock, and never calls the driver while holding the
+ * lock. */
 bool allocations_reset(void);
 bool allocations_are_complete(void);
 bool allocations_add(allocation *found);
