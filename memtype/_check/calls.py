@@ -27,7 +27,7 @@ class Call(NamedTuple):
 
 
 def numbers(values: Sequence[Any]) -> list[int]:
-    """The values as ints. Indexing fails on an iterator, where looping would use it up."""
+    """The values as ints. This indexes them, because a loop would use up a caller's iterator."""
     return [int(values[index]) for index in range(len(values))]
 
 
@@ -44,7 +44,7 @@ def _is_memtypes() -> bool:
     """Whether memtype made the call.
 
     Such calls are not checked: a Registry may keep a region whose memory was freed, but never uses
-    it.
+    that region.
     """
     registry = sys.modules.get("registry")
     return _callers.package_of(sys._getframe(2)) in ("memtype", "registry") or (
@@ -59,7 +59,7 @@ def registers(
     rows: Callable[[Call], list[Row]],
     succeeded: Callable[[Any], bool] = lambda result: True,
 ) -> None:
-    """Wraps a call that registers the `rows` of its arguments."""
+    """Wraps a call that registers memory. `rows` finds the ranges in the call's arguments."""
 
     def wrapper(function: Any) -> Any:
         def register(*args: Any, **kwargs: Any) -> Any:
@@ -90,15 +90,18 @@ def deregisters(
     owner: Callable[[Call], Owner | None],
     keys: Callable[[Call], list[Hashable] | None],
 ) -> None:
-    """Wraps a call that ends the registrations with some `keys`. None stands for all of them."""
+    """Wraps a call that deregisters memory.
+
+    `keys` finds the registrations' keys in the call's arguments. None means all registrations.
+    """
 
     def wrapper(function: Any) -> Any:
         def deregister(*args: Any, **kwargs: Any) -> Any:
             call, found = Call(args, kwargs), None
             with ledger.never_failing(name):
                 if found := owner(call):
-                    # Count them as deregistered before the call, even though it may fail. A missed
-                    # error is better than a false one.
+                    # Count the registrations as ended before the call, even though the call may
+                    # fail. A missed error is better than a false one.
                     ending = None
                     try:
                         ending = keys(call)

@@ -24,7 +24,7 @@ from memtype._report.dump.schema import CheckRecord, Finding
 
 _SWEEP_SECONDS = 0.5
 _REST = 50
-"""After a sweep, the thread rests for at least this many times as long as that took."""
+"""After a sweep, the thread rests for at least this many times the sweep's duration."""
 _PATIENCE_SECONDS = 0.2
 _REMEMBERED = 4096
 
@@ -41,13 +41,17 @@ class Ledger:
         self._jobs: deque[Callable[[], None]] = deque()
         self._lock = threading.Lock()
         self._sweeper: int | None = None
-        """The thread that is sweeping. It holds no lock of the program's, so waiting is safe."""
+        """The thread that is sweeping.
+
+        It holds none of the program's locks, so others can safely wait for it.
+        """
         self._unstarted = [True]
 
     def start(self) -> None:
         with contextlib.suppress(IndexError):
             self._unstarted.pop()  # atomic, so only one thread goes on
-            # Import it now. A later import could map a library at the address of a freed buffer.
+            # Import this module now. A later import could map a library at the address of a freed
+            # buffer.
             late("memtype._report.render.findings")
             cache()
             triggers.report_checks(self.snapshot, self._finish)
@@ -56,8 +60,8 @@ class Ledger:
     def run(self, job: Callable[[bool], None]) -> None:
         """Runs `job(True)` now if the lock can be taken.
 
-        Otherwise it queues `job(False)`. False tells the job that the program may have freed more
-        pages since.
+        Otherwise queues `job(False)`. False tells the job that it runs late, so the program may
+        have freed more pages in the meantime.
         """
         behind_a_sweep = self._sweeper not in (None, threading.get_ident())
         with self.turn(_PATIENCE_SECONDS if behind_a_sweep else 0) as have_it:
@@ -197,7 +201,7 @@ def owner(library: str, holder: object, *, ends_with_holder: bool = False) -> Ow
 
 
 def _collected(key: int, ended: Owner, by_deregistering: bool) -> None:
-    if owners.get(key) is ended:  # false in a forked child, for an owner of its parent's
+    if owners.get(key) is ended:  # false in a forked child, if the owner came from the parent
         del owners[key]
         _ledger.run(functools.partial(ended.end, by_deregistering))
 

@@ -66,16 +66,17 @@ def _keys(call: Call) -> list[Hashable]:
     return [key for rows in _rows_by_backend(call) for key, _, _ in rows]
 
 
-# A NIXL handle is a number. `Owner.handles` maps it to its local descriptors and, for a prepared
-# transfer, their indices. The wrappers below run for every transfer, so they only store their
-# arguments. The descriptors are read only if some registration has gone stale.
+# A NIXL handle is a number. `Owner.handles` maps each handle to its local descriptors and, for a
+# prepared transfer, their indices. The wrappers below run for every transfer, so they only store
+# their arguments. The descriptors are read only if some registration has gone stale.
 
 
 def _prepare(function: Any) -> Any:
     def prepare(agent: Any, *args: Any, **kwargs: Any) -> Any:
         handle = function(agent, *args, **kwargs)
         if owner := ledger.known(agent):
-            # Its forms are (name, descs), (descs) and (name, segment, strided rows).
+            # prepXferDlist's arguments can be (name, descs), (descs) and (name, segment, strided
+            # rows).
             with ledger.never_failing("prepXferDlist"):
                 given = [*args, *kwargs.values()]
                 is_remote = any(isinstance(a, str) and a for a in given)

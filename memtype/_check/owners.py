@@ -1,11 +1,13 @@
 """The registrations of one owner, and the verdicts on those whose pages have gone.
 
 An *owner* is what holds registrations: a NIXL agent, a Mooncake engine, a memory region, or the GPU
-driver. A registration is *stale* once its pages have certainly gone. That alone is a note, since
-many programs free a buffer just before they deregister it. It becomes an error in three ways:
+driver. A registration is *stale* once its pages have certainly gone. A stale registration alone is
+only a note, because many programs free a buffer just before they deregister it. The note becomes an
+error in three ways:
 
 - the program transfers from the part that has gone;
-- new pages lie there for over `_GRACE` sweeps, which is time enough for a peer or a GPU to use it;
+- new pages lie at its address for more than `_GRACE` sweeps, which is long enough for a peer or a
+  GPU to use the registration;
 - it is never deregistered, and when the process or its owner ends, new pages fill most of it.
 """
 
@@ -45,7 +47,8 @@ _serials = itertools.count()
 guarded_by_the_program: set[int] = set()
 """The start addresses of the program's own guards.
 
-A program that guards a buffer may keep its stale registration, but knows not to use it.
+A program that guards a buffer may keep a stale registration, because the guard tells the program
+not to use it.
 """
 
 
@@ -70,7 +73,7 @@ class Owner:
         self.handles: dict[int, Any] = {}
         """The library's transfer handles. Only its wrappers use them."""
         self.stands: Callable[[int], bool] = lambda address: True
-        """False if the registration at an address is known to have ended without our seeing it."""
+        """A function of an address: False if the registration there has ended unseen by us."""
         self._guards: dict[Registration, Guard] = {}
         self._found: dict[tuple[int, int], Guard] = {}
         """For the range of each recent transfer, the guard of the registration that covered it."""
@@ -78,7 +81,8 @@ class Owner:
         self._by_size: dict[int, SortedList] = {}
         """The registrations, grouped by the bit length of their size.
 
-        That limits how far back a search for overlaps must go.
+        Each group has a maximum size, which limits how far below an address a search for overlaps
+        must look.
         """
         self._count = self._count_at_sweep = 0
 
@@ -94,7 +98,7 @@ class Owner:
         """True if no registration is stale.
 
         This is a shortcut. If testing every guard would take longer than `lookups` searches by
-        range, it returns False without testing.
+        range, the shortcut is not worth taking, and this returns False without testing.
         """
         guards = self._guards
         if self._stale or len(guards) > lookups * _TESTS_A_LOOKUP:
@@ -103,7 +107,7 @@ class Owner:
             for guard in guards.values():
                 if not guard.valid:
                     return False
-        except Exception:  # another thread has changed them
+        except Exception:  # another thread has changed the registrations
             return False
         return True
 
@@ -171,7 +175,7 @@ class Owner:
     def _overlapping(self, start: int, end: int) -> Iterator[Registration]:
         """The registrations that overlap a range.
 
-        Those of one size class come in order of address, and then of age.
+        Within one size class, they are ordered by address, and then by age.
         """
         for bits, ordered in self._by_size.items():
             for _, _, registration in ordered.irange((start - (1 << bits),), (end,)):
@@ -195,7 +199,7 @@ class Owner:
             self._stale.setdefault(registration)
 
     def _stale_under(self, start: int, end: int) -> Registration | None:
-        """The stale registration that a transfer would use. None if a sound one covers it."""
+        """The stale registration a transfer would use, unless a sound one covers the range."""
         covering: dict[tuple[int, int], Registration] = {}
         for each in self._overlapping(start, end):
             if each.pages.start <= start < end <= each.pages.end:
@@ -242,8 +246,8 @@ class Owner:
     def _share_refilled(self, stale: Registration) -> float:
         """The fraction of the registration's lost range where new pages now lie.
 
-        It is 0 if new pages do no harm: the registration has ended, or the program guards it
-        itself.
+        It is 0 if new pages do no harm: the registration has ended, or the program has its own
+        guard on the range.
         """
         if stale.reported or stale.pages.start in guarded_by_the_program:
             return 0
@@ -261,7 +265,8 @@ class Owner:
         for stale in list(self._stale):
             if time.thread_time() > deadline:
                 break
-            self._stale[stale] = self._stale.pop(stale)  # to the back, so that each has its turn
+            # move it to the back, so that each has a turn
+            self._stale[stale] = self._stale.pop(stale)
             stale.sweeps += bool(self._share_refilled(stale))
             if stale.sweeps > _GRACE and not stale.reported:
                 stale.reported = True

@@ -40,7 +40,7 @@ class Pages:
         self.guard: Guard | None = None
         self._file: _mappings.Mapping | None = None
         self._calls: Guard | None = None
-        """For a mapped file, a guard that only this process's own calls can end."""
+        """For a mapped file, a guard that ends only on a memory call by this process."""
         self._watch()
 
     @property
@@ -77,8 +77,8 @@ class Pages:
         if self.guard is None or self.guard.valid:
             return True
         freed = self.guard._freed_range
-        # A free in a GPU's pool is no proof, since the pool keeps the pages for the next
-        # allocation.
+        # A free in a GPU's pool does not prove that the pages are gone: the pool keeps them for the
+        # next allocation.
         if not freed or self.info.origin is Origin.POOL or self._maps_the_same_pages(freed[0]):
             self.guard = self._calls = self._file = None
             self._watch()
@@ -112,7 +112,7 @@ class Pages:
         pages = _samples(*self.lost)
         if self.on_a_gpu:
             found = [page for page in pages if cache().detect(page, 1).type in _ON_A_GPU]
-        else:  # skip read-only pages, since an import may put a library into any hole
+        else:  # Skip read-only pages, because an import may map a library into any unmapped range.
             found = [page for page in pages if _is_resident(page) and _is_writable(page)]
         return len(found) / len(pages)
 

@@ -14,14 +14,14 @@ from memtype._check.owners import Owner, Row
 
 
 class _Driver:
-    """Stands for the GPU driver, as the owner of all pins."""
+    """Represents the GPU driver, which is the owner of all pins."""
 
 
 _DRIVER = _Driver()
 
 
 def wrap_torch(module: ModuleType) -> None:
-    runtime = getattr(module, "_cudart", None)  # a build for the CPU has none
+    runtime = getattr(module, "_cudart", None)  # a CPU-only build of torch has no _cudart
     _wrap(runtime, "cudaHostRegister", "cudaHostUnregister", "", "", lambda code: not int(code))
 
 
@@ -56,5 +56,6 @@ def _wrap(
 
 def _owner(call: Call) -> Owner:
     owner = ledger.owner("host pins", _DRIVER)
-    owner.stands = pages.may_be_pinned  # C code may unpin it, and so does a reset of the device
+    # C code or a device reset may unpin memory without our seeing it
+    owner.stands = pages.may_be_pinned
     return owner

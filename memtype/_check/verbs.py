@@ -1,4 +1,4 @@
-"""pyverbs. Each memory region is an owner, and a work request names it by its key."""
+"""Wraps pyverbs. Each memory region is an owner. A work request refers to a region by key."""
 
 import contextlib
 import ctypes
@@ -24,7 +24,7 @@ There can be several, since two devices may hand out the same key.
 _Element = tuple[int, int, int]
 """A scatter-gather element's key, address and length."""
 _elements: "weakref.WeakKeyDictionary[Any, list[_Element]]" = weakref.WeakKeyDictionary()
-"""What each work request was made with. pyverbs has no way to read that back."""
+"""The arguments that each work request was made with. pyverbs cannot read them back."""
 _Uses = list[tuple[Owner | None, list[tuple[int, int]]]]
 
 

@@ -11,8 +11,9 @@ from memtype._report.dump.difference import since
 class Measurement:
     """What every cache, registry and heap counted during a `with` block, on all threads.
 
-    `caches`, `registries` and `heaps` map names to records like those of `stats()`. Levels, such as
-    `ranges` and `bytes`, are differences too. Inside the block they give the figures so far.
+    `caches`, `registries` and `heaps` map names to records like those of `stats()`. Current
+    amounts, such as `ranges` and `bytes`, are also given as their change over the block. Inside the
+    block, the records give the figures so far.
     """
 
     def __init__(self) -> None:

@@ -1,6 +1,7 @@
 """`memtype run --check`: runs the command as a child, waits for it, and gives the verdict.
 
-Only this process's exit status reports errors. If a rank's did, its launcher would stop the job.
+Only this process's exit status reports errors. If a rank exited with an error, its launcher would
+stop the whole job.
 """
 
 import contextlib
@@ -78,8 +79,9 @@ class _SignalProbe:
     """Tells whether a signal was sent to the whole process group, or only to this process.
 
     A terminal, `timeout` or a launcher signals the group, so the command already has the signal.
-    Forwarding it would send a second one, which many servers take as an order to stop at once. The
-    probe is an idle process in the group with signals blocked, whose pending signals can be read.
+    Forwarding would deliver the signal a second time, which many servers take as an order to stop
+    at once. The probe is an idle process in the group that blocks its signals. A signal that is
+    pending for the probe was therefore sent to the group.
     """
 
     def __init__(self) -> None:
@@ -111,7 +113,7 @@ class _SignalProbe:
 
 
 def _report(folder: Path) -> bool:
-    """Prints what the processes sent, and returns whether it has an error."""
+    """Prints the report of what the processes sent, and returns whether the report has an error."""
     from memtype._report.analysis.merge import merge
     from memtype._report.dump import reader
     from memtype._report.render import text

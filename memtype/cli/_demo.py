@@ -106,7 +106,7 @@ def _gpu_buffers(stack: contextlib.ExitStack, name: str) -> Iterator[tuple[str, 
     from memtype import heap
 
     backend = cast(GpuName, name)  # it comes from the table of vendors
-    # These are recorded in another cache, so that the answers have to come from the driver.
+    # Record these buffers in a separate cache, so that the default cache has to ask the driver.
     aside = stack.enter_context(Cache(drivers=[], sources=[], name="aside"))
     for kind in (MemType.PINNED, MemType.DEVICE, MemType.MANAGED):
         buffer = stack.enter_context(heap.alloc(_BYTES, kind, backend=backend, cache=aside))
@@ -200,7 +200,8 @@ def _register(registry: Any, name: str) -> None:
 
     with _anonymous() as pages, contextlib.ExitStack() as kept:
         span = memtype.extent(pages)
-        # Mlock's regions are cached only under a keep, since locked pages make madvise fail.
+        # The demo does not watch Mlock's regions, because locked pages make madvise fail. Such
+        # regions are cached only under a keep.
         watched = name != "mlock" and memtype.default_cache().guard(*span) is not None
         if not watched:
             kept.callback(registry.keep(pages).release)

@@ -11,7 +11,7 @@ from memtype._cache import plugins
 
 
 def describe(cache: Cache) -> Iterator[tuple[str, str]]:
-    """A kind of memory and a few sentences on it. This starts the cache's host source."""
+    """Yields each kind of memory, with a few sentences about it. Starts the cache's host source."""
     yield "host", _host(cache)
     for path in cache.stats().unheard_libraries:
         yield "library", _unheard(cache, path)
@@ -59,7 +59,7 @@ def _unheard(cache: Cache, path: str) -> str:
 
 
 class _NoDevice:
-    """A registrar that does nothing, to ask a registry what it would cache."""
+    """A registrar that does nothing. It lets us test which memory a registry would cache."""
 
     def register(self, address: int, nbytes: int, info: MemInfo, access: object) -> None: ...
 

@@ -27,7 +27,7 @@ def _hidden_by(spec: importlib.machinery.ModuleSpec | None) -> str | None:
 
 
 def require_our_registry() -> None:
-    """Raises UnavailableError if `import registry` would find another module. Does not run it."""
+    """Raises UnavailableError if `import registry` would find another module. Imports nothing."""
     if sentence := _hidden_by(importlib.util.find_spec("registry")):
         raise UnavailableError(sentence)
 

@@ -1,6 +1,6 @@
-"""`memtype run`: this process becomes the program, so signals and the exit status are its own.
+"""`memtype run`: execs the program, so signals and the exit status need no forwarding.
 
-With `--check` it waits for the program instead: see _check.py.
+With `--check`, this process waits for the program instead: see _check.py.
 """
 
 import argparse
@@ -94,7 +94,8 @@ def execute(options: argparse.Namespace) -> int:
             )
         environment = _environment(options, python)
         sys.stderr.flush()
-        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec keeps that
+        # Python ignores these signals, and the program would inherit that across exec.
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
         if options.check:
             return _check.run(path, [*words, *program], environment)

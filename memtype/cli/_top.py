@@ -54,7 +54,8 @@ def execute(options: argparse.Namespace) -> int:
     from memtype._report.render.top import screen
 
     folder = options.folder
-    if folder and os.path.isfile(folder):  # the job makes a missing folder with its first dump
+    # a missing folder is fine: the job's first dump creates it
+    if folder and os.path.isfile(folder):
         raise MemtypeError(f"{folder} is not a folder: name the one that the job's dumps go to")
     show = functools.partial(screen, latest_only=bool(folder))
     source = watch.Folder(folder) if folder else watch.Sockets()
@@ -92,5 +93,5 @@ def _full_screen() -> Iterator[None]:
             undo.callback(termios.tcsetattr, 0, termios.TCSAFLUSH, termios.tcgetattr(0))
             tty.setcbreak(0)
         undo.callback(print, "\x1b[?25h\x1b[?1049l", end="", flush=True)
-        print("\x1b[?1049h\x1b[?25l", end="")  # the second screen, with no cursor
+        print("\x1b[?1049h\x1b[?25l", end="")  # switch to the alternate screen, and hide the cursor
         yield

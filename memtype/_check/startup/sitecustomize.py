@@ -1,7 +1,7 @@
 """Starts the checker. `memtype run --check` puts this folder first on PYTHONPATH.
 
 Any Python under the command runs this file, whatever its version, and with or without memtype. So
-it imports nothing new until the program asks for a library that registers memory.
+this file imports nothing new until the program asks for a library that registers memory.
 """
 
 import _imp
@@ -14,7 +14,7 @@ _PACKAGES = ("mooncake", "pyverbs", "torch", "cupy_backends", "cuda")
 class _Tripwire:
     """An import finder that never finds a module.
 
-    It only notices when a package is about to be imported, and has the checker wrap it.
+    It only notices when a package is about to be imported, and has the checker wrap that package.
     """
 
     seen = frozenset([""])
@@ -24,8 +24,8 @@ class _Tripwire:
         if package in self.seen or not (package in _PACKAGES or package.startswith("nixl")):
             return
         self.seen |= {package}
-        # Finders run under the global import lock. Importing with it held would deadlock with a
-        # thread that is in the middle of importing one of the same modules.
+        # Finders run under the global import lock. Importing while holding that lock would deadlock
+        # with a thread that is in the middle of importing one of the same modules.
         depth = _release_import_lock()
         try:
             from memtype._check import libraries
@@ -62,7 +62,7 @@ def _tell_the_command(problem: str) -> None:
 if os.environ.get("_MEMTYPE_CHECK"):
     sys.meta_path.insert(0, _Tripwire())
 
-# Step aside for the user's own sitecustomize. If there is none, `site` ignores the error.
+# Now import the user's own sitecustomize. If there is none, `site` ignores the error.
 sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
 del sys.modules[__name__]
 __import__(__name__)

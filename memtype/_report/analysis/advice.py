@@ -2,7 +2,8 @@
 
 A cause of misses gets advice if it is frequent or slow. It is frequent at 10 misses and 1% of all
 lookups; for causes that healthy programs have too, at 20 misses and 10%. It is slow if it costs
-over 50 ms and over 1% of the process's life. With under 10 misses, it must cost more than that.
+over 50 ms and over 1% of the process's life. With fewer than 10 misses, the cost must be higher in
+proportion, and one or two misses never get advice.
 
 Ten or more unreleased leases from one caller are a leak if they piled up steadily, or came all at
 once and were never released. Publications, and leases that share a few regions, are never a leak.
@@ -33,12 +34,12 @@ _MANY_CHECKS = 1_000_000
 _HOST_SOURCES = ("libc", "userfaultfd")
 # To rank a leak against advice about time, this many pinned bytes count as one second.
 _BYTES_A_SECOND = 64 << 20
-# A registration's fixed cost is taken to be that of pinning this many bytes.
+# The fixed cost of one registration is taken to equal the cost of pinning this many bytes.
 _BYTES_A_CALL = 64 << 10
-# Leases count as piling up if the oldest is at least this many seconds old, and they were acquired
-# in at least this many of the eight periods since (see `schema.Held`).
+# Leases count as piling up if they were acquired in at least _PILING_PERIODS of eight periods (see
+# `schema.Held`), and the oldest is at least _PILING_SECONDS old.
 _PILING_PERIODS, _PILING_SECONDS = 5, 0.25
-# Leases that are all younger than this are too new to judge by how steadily they piled up.
+# If even the oldest lease is younger than this, it is too early to tell whether they are piling up.
 _YOUNG_SECONDS = 1.0
 # Shorter waits for the GPU get no advice, since recording an event would take as long.
 _LONG_WAIT_SECONDS = 100e-6
@@ -82,9 +83,9 @@ def advise(
 ) -> list[Advice]:
     """Advice for one process or rank, the costliest first.
 
-    The longer the `uptime`, the more a rare cause must cost to be named. `holds_too_much` says that
-    other ranks hold far less, so old leases count as a leak even if they are not piling up.
-    `exiting` says that the program has finished, so it will release no more.
+    The longer the `uptime`, the more a rare cause must cost to get advice. `holds_too_much` says
+    that other ranks hold far less, so old leases count as a leak even if they are not piling up.
+    `exiting` says that the program has finished, so it will release no more leases.
     """
     noticeable = noticeable_seconds(uptime)
     found = list(_short_lived(registries))
@@ -125,7 +126,7 @@ def registry_wrappers(registry: RegistryRecord) -> Wrappers:
 
 
 def _short_lived(registries: Sequence[RegistryRecord]) -> Iterator[Advice]:
-    """Finds the calls that make many registries, each of which is closed before it has paid off."""
+    """Finds the calls that make many registries, each closed before its caching pays off."""
     by_maker = defaultdict(list)
     for registry in registries:
         by_maker[registry.made_at].append(registry)
@@ -175,7 +176,7 @@ class _Adviser:
         )
 
     def blame(self, weights: Mapping[str, float]) -> tuple[str, str]:
-        """Returns the heaviest source line, and a sentence that names it and the runners-up."""
+        """Returns the source line most to blame, and a sentence that names it and the next few."""
         callers = self.wrappers.leading(weights)
         if not callers:
             return "", ""
@@ -198,7 +199,8 @@ class _RegistryAdviser(_Adviser):
         yield from self._repeated()
         yield from self._side_costs()
         new = self._cost("first use")
-        # Misses on new buffers are just warm-up if hits follow, so they must outnumber the hits.
+        # Misses on new buffers are just warm-up if hits follow, so they get advice only if they
+        # outnumber the hits.
         if (
             not has_leaks
             and new.count > max(self.registry.hits, 10 * FEW)
@@ -211,15 +213,17 @@ class _RegistryAdviser(_Adviser):
         return self.registry.causes.get(cause, Cost())
 
     def weights(self, cause: str) -> Mapping[str, float]:
-        # Seconds would be a poor weight, since one pre-emption could move the blame.
+        # Weigh call stacks by their misses, not by their time: one pre-empted call could otherwise
+        # shift the blame.
         stacks = self.registry.callers.get(cause, {})
         return {stack: part.bytes + part.count * _BYTES_A_CALL for stack, part in stacks.items()}
 
     def _is_leak(self, held: Held, holds_too_much: bool, ended: bool) -> bool:
         if held.leases < FEW:
             return False
-        # Young leases could just be a deep queue of transfers. But a queue releases them as it
-        # goes, so they are a leak if the program has ended or holds most of all that it acquired.
+        # Young leases could just be a deep queue of transfers. But a queue releases its leases as
+        # it goes. So young leases are a leak if the program has ended, or if it still holds most of
+        # the leases that it ever acquired.
         if held.oldest_seconds < _YOUNG_SECONDS and (ended or 2 * held.leases > self.lookups):
             return True
         steady = holds_too_much or held.periods >= _PILING_PERIODS

@@ -12,7 +12,7 @@ class Caller(NamedTuple):
     line: str
     """As `file:line`."""
     words: str
-    """The line, with the wrapper that it went through or the line that called it."""
+    """The line, followed by the wrappers that it calls, or else by its own callers."""
     share: float
 
 
@@ -46,7 +46,8 @@ class Wrappers:
         """The line to name, and that line with its neighbours in the stack."""
         marked = stack.split(CALLED_FROM)
         frames = [frame.removesuffix(WRAPPER) for frame in marked]
-        # The first frame that has several callers may itself be called through wrappers.
+        # Start at the caller of the innermost frame that has several callers. Then move outwards
+        # past any lines that only pass their arguments on.
         named = next((i for i, f in enumerate(marked[:-1], 1) if len(self._callers[f]) > 1), 0)
         while named < len(marked) - 1 and marked[named].endswith(WRAPPER):
             named += 1

@@ -13,12 +13,13 @@ class Cause(NamedTuple):
 
 
 def cache_causes(cache: CacheRecord) -> dict[str, Cost]:
-    """A cache's misses by cause. They are not timed by cause, so each gets an even share.
+    """A cache's misses by cause. Time is not measured by cause, so each miss gets an equal share.
 
     A cache does not remember what was freed, so "new memory" covers both a first use and a use
     after a free.
     """
-    # Leave out refused guards. Those cause misses in a registry, which counts them itself.
+    # Leave out refused guards. A refused guard causes a miss in a registry, and the registry counts
+    # that miss.
     uncached = sum(n for why, n in cache.uncached.items() if not why.startswith("no guard"))
     bounds = {
         "unknown": cache.unknown,
@@ -40,7 +41,10 @@ def by_cause(caches: Sequence[CacheRecord], registries: Sequence[RegistryRecord]
 
 
 def leading_cause(dump: Dump, before: Dump | None = None) -> Cause | None:
-    """The cause that cost most, or None with no miss. With `before`, since that earlier dump."""
+    """The cause that cost most, or None if nothing missed.
+
+    With `before`, only the misses after that earlier dump count.
+    """
     earlier = {c.name: c for c in by_cause(before.caches, before.registries)} if before else {}
     changes = []
     for name, misses, seconds in by_cause(dump.caches, dump.registries):

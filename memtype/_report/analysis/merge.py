@@ -21,7 +21,7 @@ R = TypeVar("R", bound=Record)
 
 @dataclass
 class Rank:
-    """A rank with its child processes, or one process that no launcher numbered."""
+    """A rank with its child processes, or one process that no launcher gave a rank."""
 
     label: str
     number: int | None
@@ -47,7 +47,7 @@ class Job:
 
     @property
     def is_only_checked(self) -> bool:
-        """Whether it ran under `--check`, and made no use of memtype itself."""
+        """Whether the job ran under `--check` and did not itself use memtype."""
         return bool(self.checks) and not (self.caches or self.registries or self.heaps)
 
 
@@ -116,7 +116,8 @@ def add(values: list[Any], name: str = "") -> Any:
     names = [f.name for f in dataclasses.fields(first)]
     result = type(first)(**{n: add([getattr(v, n) for v in values], n) for n in names})
     if isinstance(result, RegistryRecord):
-        # Processes may have different limits. Report the lowest among those that had to evict.
+        # Processes may have different limits. Report the lowest limit among the processes that had
+        # to evict.
         tight = [v for v in values if v.reuse] or values
         result.max_regions = min(v.max_regions for v in tight)
         result.max_bytes = min(v.max_bytes for v in tight)

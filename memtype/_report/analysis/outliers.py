@@ -1,7 +1,7 @@
 """A job's advice, and the ranks that lose far more than the others.
 
-An outlier is a rank that has far more misses or lost time than the median rank, or a leak and twice
-the median rank's held bytes. Each outlier has a paragraph in the advice.
+An outlier is a rank that has far more misses or lost time than the median rank, or a rank that has
+a leak and holds twice as many bytes as the median rank. Each outlier has a paragraph in the advice.
 """
 
 import dataclasses
@@ -143,7 +143,8 @@ class _Usual:
 def _paragraph(group: list[tuple[Rank, Advice]], ranks_in_job: int) -> Advice:
     """One Advice for a group of ranks.
 
-    It uses the worst rank's text, since limits and source lines belong to one process.
+    The text comes from the worst rank, because limits and source lines can differ between
+    processes.
     """
     worst, advice = max(group, key=lambda pair: pair[1].weight)
     whole = dataclasses.replace(
@@ -169,7 +170,7 @@ def _in_order(ranks: Iterable[Rank]) -> list[Rank]:
 
 
 def name_ranks(ranks: list[Rank]) -> str:
-    """Such as "ranks 0-3, 7"."""
+    """A label such as "ranks 0-3, 7"."""
     if len(ranks) == 1:
         return ranks[0].label
     runs: list[list[Rank]] = []

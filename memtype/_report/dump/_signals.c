@@ -17,7 +17,7 @@
 
 typedef struct {
     struct sigaction previous;
-    bool ends;     /* the signal ends the process, once the dump is written */
+    bool ends;     /* the signal ends the process after the dump is written */
     timer_t timer; /* sends the signal again if the dump never comes */
 } listener;
 
@@ -37,7 +37,8 @@ static void die(int number)
     signal(number, SIG_DFL);
     pthread_sigmask(SIG_UNBLOCK, &only, NULL);
     raise(number);
-    _exit(128 + number); /* process 1 of a container is not ended by a default action */
+    /* in a container's process 1, the default action does not end the process */
+    _exit(128 + number);
 }
 
 static void request_dump(void)
@@ -71,9 +72,9 @@ static void begin_ending(int number, const siginfo_t *info)
     struct itimerspec deadline = {.it_value.tv_sec = patience_seconds};
     timer_settime(self->timer, 0, &deadline, NULL);
     request_dump();
-    /* Py_AddPendingCall takes a lock. Very rarely the interrupted code holds it, and this
-     * deadlocks. The process still ends when the timer fires, because SA_NODEFER leaves the signal
-     * unblocked. */
+    /* Py_AddPendingCall takes a lock. Very rarely the interrupted code holds that lock, and this
+     * call deadlocks. The process still ends when the timer fires, because SA_NODEFER leaves the
+     * signal unblocked. */
     Py_AddPendingCall(hold_main_thread, NULL);
 }
 

@@ -1,4 +1,4 @@
-"""Helpers for reporting from inside a job, without raising in it or taking its signals."""
+"""Helpers that report from inside a job, without raising errors in it or taking its signals."""
 
 import _thread
 import contextlib
@@ -22,7 +22,8 @@ def harmless(what: str) -> Iterator[None]:
 def start_thread(work: Callable[[], None]) -> None:
     """Starts a thread that takes none of the job's signals.
 
-    `threading` does not list it, so a job that joins all of its threads does not wait for it.
+    `threading` does not list the new thread, so a job that joins all threads does not wait for this
+    one.
     """
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
     try:

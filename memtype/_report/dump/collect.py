@@ -73,7 +73,7 @@ def _group_record(group: _instances.Group, max_ranges: int) -> Any:
         totals["reuse"] = [(*row, count) for row, count in totals.get("reuse", {}).items()]
         parts.append(_decoded(group.kind, {"hits": 0, "misses": 0, **totals, "closed": True}))
         peaks.append(totals.get("peak_bytes", 0))
-    if not parts:  # another thread has just moved its last member
+    if not parts:  # another thread has just moved the group's last member into the totals
         return None
     record = add(parts)
     record.name, record.made_at = decode(str, group.name), decode(str, group.made_at)
@@ -108,7 +108,10 @@ def _decoded(kind: str, fields: dict[str, Any]) -> Any:
 
 
 def spans(ranges: Sequence[MemInfo]) -> list[Span]:
-    """Groups ranges into at most SPANS spans, cut at changes of type, then at the widest gaps."""
+    """Groups ranges into at most SPANS spans.
+
+    Spans are split first where the memory type changes, and then at the widest gaps.
+    """
     if not ranges:
         return []
     breaks = [
@@ -140,7 +143,7 @@ def process() -> Process:
         "pid": os.getpid(),
         "rank": rank,
         "world_size": world_size,
-        # Not the arguments: they may hold secrets, and dumps get passed around.
+        # Leave out the arguments: they may hold secrets, and dumps get passed around.
         "command": "".join(sys.argv[:1]),
         "time": time.time(),
         "uptime": _uptime(),

@@ -16,7 +16,7 @@ _LARGEST = 1 << 64
 
 
 class Mismatch(ValueError):
-    """A value that the schema does not allow. `path` grows as the error travels outward."""
+    """A value that the schema does not allow. Each enclosing list or object adds to `path`."""
 
     def __init__(self, problem: str) -> None:
         super().__init__(problem)
@@ -39,7 +39,7 @@ def _wrong(value: object, wanted: str) -> Mismatch:
 def _count(value: Any) -> int:
     if type(value) is int and 0 <= value <= _LARGEST:
         return value
-    # Tools that pass JSON through doubles write 12 as 12.0.
+    # Tools that store JSON numbers as doubles write 12 as 12.0.
     if type(value) is float and value.is_integer():
         return _count(int(value))
     raise _wrong(value, "a whole number from 0 to 2**64")
@@ -65,7 +65,7 @@ def _flag(value: Any) -> bool:
 
 
 def _part(item: _Decoder, value: Any, key: int | str) -> Any:
-    """Decodes one element of a list or an object, and names it in an error."""
+    """Decodes one element of a list or an object. An error says which element was wrong."""
     try:
         return item(value)
     except Mismatch as error:

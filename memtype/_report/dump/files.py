@@ -53,8 +53,8 @@ def replace(path: str, text: str) -> None:
 def deliver(path: str, text: str) -> None:
     """Like `replace`, but a dump that this process did not write is kept.
 
-    A dump from an earlier run is renamed. If a running process wrote it, this one uses another
-    name.
+    A dump from an earlier run is renamed. If the dump belongs to a process that is still running,
+    our dump gets another name.
     """
     if is_special(path):
         replace(path, text)
@@ -113,7 +113,7 @@ def _names(path: str, tag: str) -> Iterator[str]:
 
 
 def _create(scratch: str, path: str) -> bool:
-    """Gives `scratch` the name `path` if that is free. If processes race, one wins."""
+    """Gives `scratch` the name `path`, unless that name is taken. If processes race, one wins."""
     try:
         try:
             os.link(scratch, path)

@@ -1,7 +1,7 @@
 """Warns when a command of `memtype run` ends without having imported memtype.
 
-`memtype run` is replaced by the command, so a detached process waits in its place.
-It exits as soon as any process reports an import.
+`memtype run` execs the command, so a separate, detached process does the waiting. That process
+exits as soon as any process reports an import.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ _POLL_MILLISECONDS = 20
 
 def report_import() -> None:
     if token := os.environ.get(VARIABLE):
-        # The first report makes the waiting process exit, and the others are refused.
+        # The first report makes the waiting process exit, so sending a later report fails.
         with (
             contextlib.suppress(OSError),
             socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender,
@@ -36,7 +36,8 @@ def start(message: str) -> str:
     with (
         contextlib.suppress(OSError),  # the command runs all the same
         socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as reports,
-        # Not a pidfd: conda's Python and the kernels of many clusters have none.
+        # Watch a /proc file and not a pidfd, because conda's Python and the kernels of many
+        # clusters lack pidfds.
         open("/proc/self/stat", "rb", 0) as process,
     ):
         reports.bind(_PREFIX + token)

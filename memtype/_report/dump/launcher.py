@@ -1,4 +1,4 @@
-"""This process's place in a job, as its launcher tells it."""
+"""Reads this process's rank and run from the variables that the job's launcher sets."""
 
 import os
 import zlib
@@ -6,9 +6,10 @@ import zlib
 RUN = "_MEMTYPE_RUN"
 """The environment variable that hands the id of a run down to child processes."""
 OWN = "own-"
-"""The prefix of run ids that memtype made up. Ranks of one job may have different such ids."""
+"""The prefix of run ids that memtype made up. Such ids can differ between one job's ranks."""
 
-# Innermost launcher first: torchrun under srun inherits Slurm's rank, which is the node's.
+# The innermost launcher comes first. Under srun, torchrun's workers inherit Slurm's rank, which
+# numbers the node and not the worker.
 _VARIABLES = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -19,7 +20,8 @@ _VARIABLES = (
 _LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 _JOB_IDS = (
     ("TORCHELASTIC_RUN_ID",),
-    ("OMPI_MCA_orte_precondition_transports",),  # Open MPI 4's namespace has only 16 random bits
+    # Open MPI 4's namespace is a poor id: it has only 16 random bits.
+    ("OMPI_MCA_orte_precondition_transports",),
     ("PMIX_NAMESPACE",),
     ("SLURM_JOB_ID", "SLURM_STEP_ID"),
 )
@@ -44,7 +46,7 @@ def local_rank() -> int:
 
 
 def who() -> str:
-    """This process, as a message names it."""
+    """The name by which messages refer to this process."""
     rank = placement()[0]
     return f"pid {os.getpid()}" if rank is None else f"rank {rank}"
 
@@ -52,7 +54,7 @@ def who() -> str:
 def take(variable: str, resource: str) -> bool:
     """Takes a file or a port for this process. Returns False if an ancestor has taken it.
 
-    The environment variable tells child processes who has it.
+    The environment variable tells child processes which process has the resource.
     """
     pid, _, taken = os.environ.get(variable, "").partition(" ")
     if taken == resource and pid != str(os.getpid()):
@@ -69,7 +71,7 @@ _own_run = new_run()
 
 
 def run() -> str:
-    """The id of the run: the launcher's, else that of `memtype run` or of the first process."""
+    """The run's id. It comes from the launcher, or else `memtype run` or the first process."""
     for names in _JOB_IDS:
         values = [os.environ.get(name, "") for name in names]
         if all(values) and values != ["none"]:  # torchrun's id when the user gives none

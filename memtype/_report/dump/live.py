@@ -1,7 +1,8 @@
 """How `memtype top` reaches the processes of this host.
 
-Each listens on an abstract Unix socket, which leaves no file behind. It reads nothing from a
-connection: it sends one dump and hangs up. Both ends talk only to their own user, or to root.
+Each process listens on an abstract Unix socket, which leaves no file behind. The process reads
+nothing from a connection: it sends one dump and hangs up. Each end talks only to processes of the
+same user, or of root.
 """
 
 import contextlib
@@ -18,11 +19,11 @@ from memtype._report.dump.background import start_thread
 _PREFIX = "memtype-live-"
 _SEND_SECONDS = 2
 _CHECK_MILLISECONDS = 2000
-"""How often an idle server checks that the program has not closed its descriptor."""
+"""How often an idle server checks that the program has not closed the server's descriptor."""
 _REST = 30
-"""After each answer the server pauses for this many times the CPU time that it took.
+"""After each answer, the server pauses for this many times the answer's CPU time.
 
-That bounds its cost, however many viewers ask.
+The pause bounds the server's cost, however many viewers ask.
 """
 
 
@@ -57,8 +58,8 @@ class Server:
         """Waits for a connection. Returns False if the program has closed our descriptor.
 
         The program may reuse the descriptor for a socket of its own, and a blocking `accept` would
-        then steal its connection. So this waits in `poll`, and checks the descriptor afterwards. A
-        small window remains, between that check and `accept`.
+        then steal the program's connection. So this waits in `poll`, and checks the descriptor
+        afterwards. A small window remains, between that check and `accept`.
         """
         poller = select.poll()
         poller.register(self._fd, select.POLLIN)
@@ -108,7 +109,10 @@ def pid_of(name: str) -> int:
 
 
 def connect(name: str) -> socket.socket | None:
-    """A non-blocking socket on which the dump will come; None if the process is gone or full."""
+    """A non-blocking socket on which the dump will arrive.
+
+    Returns None if the process is gone, or if its queue of connections is full.
+    """
     connection = socket.socket(socket.AF_UNIX)
     connection.setblocking(False)
     with contextlib.suppress(OSError):

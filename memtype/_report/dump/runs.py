@@ -1,9 +1,9 @@
 """Tells apart the runs whose dumps share a folder.
 
-A run's id comes from torchrun, Open MPI, PMIx or a Slurm step. Otherwise one is made up, and
-children inherit it. Dumps with different made-up ids still count as one run if they are different
-ranks of the same world size, or if they have no rank and ran at the same time. Dumps with no id
-join a run that lacks their ranks.
+A run's id comes from torchrun, Open MPI, PMIx or a Slurm step. Otherwise memtype makes up an id,
+and child processes inherit it. Dumps with different made-up ids still count as one run if they are
+different ranks of the same world size, or if they have no rank and ran at the same time. Dumps with
+no id join a run that lacks their ranks.
 """
 
 from collections import defaultdict

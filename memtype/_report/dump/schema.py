@@ -6,9 +6,9 @@ new field has a default. VERSION rises only for a change that an older reader wo
 A dump is one JSON object, laid out as `Dump` below. Readers should ignore keys that they do not
 know. The counters are those of `stats()`. `process.time` is Unix time, `uptime` is in seconds, and
 `command` has no arguments. `history` has up to 120 evenly spaced samples. A cache's `map` has up to
-96 spans, and is empty in timer and signal dumps past 2,000 ranges. Objects of one name
-are one record, and so are unnamed ones that the same call made. Past 1,000 names whose objects are
-all gone, the oldest are added up under the name "(others)".
+96 spans, and is empty in timer and signal dumps if the cache has more than 2,000 ranges. Objects
+with the same name share one record, and so do unnamed objects that the same call made. When more
+than 1,000 names have no objects left, the oldest are added up under the name "(others)".
 
 A call stack is text: its frames are `file:line`, joined with " <- ", the innermost first. A frame
 that only passes its arguments on ends in " (wrapper)".
@@ -64,8 +64,8 @@ class Held:
     """Leases that were not released, and the bytes of their regions.
 
     `periods` tells a leak from buffers that are held on purpose. The time since the oldest lease
-    was acquired is cut into eight periods. `periods` counts those in which any of them was
-    acquired.
+    was acquired is cut into eight periods. `periods` counts the periods in which any of these
+    leases was acquired.
     """
 
     leases: int = 0
@@ -125,7 +125,7 @@ class Record:
     instances: int = 1
     """How many objects the record adds up."""
     made_at: str = ""
-    """The call stack that made the latest of them."""
+    """The call stack that made the newest of those objects."""
 
 
 @dataclass(kw_only=True)
@@ -178,7 +178,7 @@ class RegistryRecord(LookupRecord):
     uncached_reasons: dict[str, int] = field(default_factory=dict)
     reuse: list[Reuse] = field(default_factory=list)
     miss_seconds: float = 0.0
-    """The time in misses and deregistrations, minus what the cache counts as its own."""
+    """The time in misses and deregistrations, minus the time that the cache has already counted."""
     peak_bytes: int = 0
     leases: int = 0
     held_bytes: int = 0
@@ -201,7 +201,7 @@ class RegistryRecord(LookupRecord):
             self._estimate_causes()
 
     def _estimate_causes(self) -> None:
-        """Older dumps have no causes, and time only the registrar."""
+        """Estimates the causes for an older dump, which has none and times only the registrar."""
         self.miss_seconds = self.miss_seconds or self.registrar_seconds
         remote = sum(n for why, n in self.uncached_reasons.items() if "remote" in why)
         bounds = {
@@ -267,17 +267,19 @@ class CheckRecord(Record):
     """Registrations whose memory has gone, and that were not deregistered."""
     leaked_bytes: int = 0
     repeats: dict[str, Cost] = field(default_factory=dict)
-    """Registrations of a range that had been registered before, on the same pages. By call stack,
-    as the next two are."""
+    """Registrations of a range that had been registered before, on the same pages.
+
+    This field and the next two are keyed by call stack.
+    """
     joinable: dict[str, Cost] = field(default_factory=dict)
     """Registrations that touch another, and so could have been joined.
 
-    Each is charged the time of the quickest registration.
+    The time that each one wasted is taken to be the time of the quickest registration.
     """
     cold: dict[str, Cost] = field(default_factory=dict)
     """Large registrations that had to fault their pages in."""
     unwatched: dict[str, int] = field(default_factory=dict)
-    """How often a change could have gone unseen, by the reason."""
+    """For each reason, how often a change to the pages could have gone unseen."""
     findings: list[Finding] = field(default_factory=list)
 
 
@@ -305,7 +307,7 @@ def total(records: Sequence[LookupRecord]) -> Lookups:
 
 
 def estimate_causes(misses: int, seconds: float, bounds: dict[str, int]) -> dict[str, Cost]:
-    """Gives each cause in turn as many misses as its bound allows. All misses cost the same."""
+    """Assigns the misses to the causes in order, each up to its bound. All misses cost the same."""
     causes, left = {}, misses
     for cause, at_most in bounds.items():
         if count := min(at_most, left):

@@ -1,4 +1,4 @@
-"""Dumps on a signal. A thread of its own writes them, so the main thread may be stuck in C."""
+"""Dumps on a signal. A separate thread writes them, even if the main thread is stuck in C."""
 
 import contextlib
 import os
@@ -23,7 +23,7 @@ class Listener:
         self._answered = 0
 
     def start(self) -> None:
-        """Call it again in a forked child."""
+        """Starts the thread that waits for signals. A forked child must call this again."""
         self._answered = 0
         _signals.start(self._hold, PATIENCE)
         try:
@@ -62,7 +62,8 @@ class Listener:
     def catch_termination(self) -> None:
         """Dumps before a SIGTERM that the program does not handle.
 
-        `signal.getsignal` still gives SIG_DFL: frameworks look at it to decide what to install.
+        `signal.getsignal` must still give SIG_DFL, because frameworks use that to decide whether to
+        install their own handler.
         """
         if _signals.is_default(signal.SIGTERM) and os.getpid() != 1:  # process 1 ignores it
             _signals.listen(signal.SIGTERM, True)
@@ -72,8 +73,8 @@ class Listener:
         ends = number in _ENDING and _signals.is_default(number)
 
         def handle(number: int, frame: FrameType | None) -> None:
-            # If the program has replaced our C handler and then restored or called this Python one,
-            # no dump has been asked for yet.
+            # Normally our C handler has already asked for a dump. But the program may have replaced
+            # the C handler, and then restored or called this Python handler.
             if not _signals.listening(number):
                 _signals.ask()
             if number in _ENDING:
@@ -87,6 +88,6 @@ class Listener:
         with harmless(f"no dumps on {signal.Signals(number).name}"):
             # If a library has set a handler in C, skip signal.signal, which would remove it.
             if callable(previous) or previous == signal.SIG_IGN or _signals.is_default(number):
-                with contextlib.suppress(ValueError):  # only the main thread may set one
+                with contextlib.suppress(ValueError):  # only the main thread may set a handler
                     signal.signal(number, handle)
             _signals.listen(number, ends)

@@ -23,7 +23,7 @@ _token = os.urandom(4).hex()  # a long job may use a pid twice
 
 
 def send(checks: "list[CheckRecord]") -> None:
-    if os.path.isdir(folder):  # it is missing if the command has ended or is on another host
+    if os.path.isdir(folder):  # missing if the command has ended, or runs on another host
         process = late("memtype._report.dump.collect").process()
         dump = late("memtype._report.dump.schema").Dump(
             process=process, caches=[], registries=[], heaps=[], checks=checks

@@ -1,15 +1,15 @@
 """Writes dumps and advice when the settings say so. A failure only warns, once.
 
 - exit: when Python exits, when a multiprocessing child returns, and on an unhandled SIGTERM.
-- timer: at each interval, and as for exit.
+- timer: at each interval, and also in all the cases listed for exit.
 - signal: on that signal, or at exit if none came. A handler that was set before memtype's import
-  still runs, and a later one replaces the trigger. TERM, INT, HUP and QUIT then have their usual
-  effect.
+  still runs, and a handler that is set later replaces the trigger. TERM, INT, HUP and QUIT then
+  have their usual effect.
 
 If a thread keeps the GIL there is no dump, and SIGTERM ends the process after 5 seconds. After
 SIGKILL, a crash or os._exit, only a timer's last dump remains. A forked child counts from zero.
 
-Under `memtype run --check`, every process that imports torch imports memtype too. There a process
+Under `memtype run --check`, every process that imports torch imports memtype too. Such a process
 stays dormant, with no thread, handler or dump, until it makes a cache or a registration.
 """
 
@@ -31,16 +31,17 @@ if TYPE_CHECKING:
     from memtype._report.dump.schema import CheckRecord, Dump, Sample
 
 ROOT = "_MEMTYPE_RUN_PID"
-"""The variable in which `memtype run` puts the program's pid, so children can tell they are not it.
+"""The variable that holds the program's pid, so that a child can tell that it is a child.
 
-It is empty if the command may be a launcher. Each rank then fills in its own pid.
+`memtype run` sets the variable, but leaves it empty if the command may be a launcher. Each rank
+then fills in its own pid.
 """
 
 _SAMPLES = 120
 
 
 class History:
-    """Evenly spaced samples of a run of any length, and always the latest."""
+    """Keeps evenly spaced samples of a run of any length, plus the latest sample."""
 
     def __init__(self) -> None:
         self._kept: list[Sample] = []
@@ -72,15 +73,16 @@ class _Reporter:
     def __init__(self) -> None:
         self.destination: str | None = None
         self.triggers = _settings.get("STATS_TRIGGER")
-        # A timer also dumps at exit. Otherwise the time since its last tick would be lost, which
-        # for a short job is all of it.
+        # A timer also dumps at exit. Otherwise everything after its last tick would be lost, and a
+        # short job would leave no dump at all.
         self.at_exit = self.triggers.at_exit or bool(self.triggers.period)
         self.pid = os.getpid()
         self.shares_file = False
         self.listener: signals.Listener | None = None
         self.server: live.Server | None = None
         self.dormant = [True]
-        """Emptied by `wake`. It is a list because `pop` is atomic: only one thread can wake us."""
+        """Non-empty until `wake`. A list's `pop` is atomic, so only one thread can do the waking.
+        """
         self._reset()
 
     def _reset(self) -> None:
@@ -242,7 +244,7 @@ class _Reporter:
         found = advice.advise(
             dump.caches, dump.registries, uptime=dump.process.uptime, exiting=True
         )
-        # In a job of many processes, all but the first print only if they have advice.
+        # In a job of many processes, only the first process prints when there is no advice.
         if found or not (dump.process.rank or self._is_child()):
             sys.stderr.write(text.advice_list(found, f"memtype advice ({launcher.who()})") + "\n")
             sys.stderr.flush()
@@ -260,7 +262,7 @@ def _is_the_command() -> bool:
 def install(*, in_command: bool = False) -> None:
     """Starts what the settings ask for, once.
 
-    The `memtype` command inherits the job's settings, and must not take its files or its port.
+    The `memtype` command inherits the job's settings, but must not take the job's files or port.
     """
     global _reporter
     if _reporter is None and (in_command or not _is_the_command()):
@@ -277,7 +279,7 @@ def report_checks(checks: "Callable[[], list[CheckRecord]]", finish: Callable[[]
 
 
 def dump_findings() -> None:
-    """Stores the checker's records now. stdout and stderr still wait for their trigger."""
+    """Stores the checker's records now. A dump to stdout or stderr still waits for its trigger."""
     if _reporter:
         supervisor.send(_reporter.checks())
         if not late("memtype._report.dump.writer").is_stream(_reporter.destination or "-"):

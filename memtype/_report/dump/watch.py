@@ -93,7 +93,7 @@ class Folder:
                     seen = modified
                     watched.take(reader.read(path, _settings.get("STATS_MAX_SIZE")))
             except (OSError, reader.DumpError):
-                pass  # `memtype stats` says what is wrong with a file
+                pass  # skip a bad file; `memtype stats` can say what is wrong with it
             self._files[path] = seen, watched
         for _, watched in self._files.values():
             if watched.now:

@@ -26,7 +26,10 @@ def is_stream(destination: str) -> bool:
 
 
 def is_bare(destination: str) -> bool:
-    """Whether a name could mean a file or a folder: it is new, with no suffix or {field}."""
+    """Whether a name could mean either a file or a folder.
+
+    That is so if the name does not exist yet, and has no suffix and no {field}.
+    """
     return not (
         is_stream(destination)
         or destination.endswith("/")
@@ -37,7 +40,7 @@ def is_bare(destination: str) -> bool:
 
 
 def anchor(destination: str, *, shared: bool = False) -> str:
-    """Checks a destination, and makes it mean the same after the program changes directory.
+    """Checks a destination, and makes it independent of the current directory.
 
     `shared` says that several processes write to it. A new name with no suffix is then a folder.
     """
@@ -62,7 +65,7 @@ def _existing_parent(path: str) -> str:
 
 
 def check(target: str) -> None:
-    """Raises now if the folder will clearly not take a dump later."""
+    """Raises now if it is already clear that a dump cannot be written to the folder."""
     if is_stream(target) or files.is_special(target):
         return
     folder = _existing_parent(os.path.realpath(target))

@@ -21,7 +21,7 @@ Points = list[tuple[float, float]]
 
 
 def text(value: str) -> str:
-    """Every name and reason passes through here on its way into the page."""
+    """Escapes text for HTML. Every name and reason must pass through here."""
     return escape(plain(value))
 
 
@@ -94,7 +94,8 @@ def hit_rates(history: Sequence[Sample]) -> Points:
 def over_time(series: dict[str, Points], unit: Callable[[float], str] | None = None) -> str:
     """A chart with a line for each rank.
 
-    It shows rates, unless a `unit` is given. It is empty if there is nothing to see.
+    The chart shows rates, unless a `unit` is given. The result is empty if there is nothing to
+    draw.
     """
     styles = [f"s{index}" for index, points in enumerate(series.values()) if len(points) > 1]
     series = {name: points for name, points in series.items() if len(points) > 1}
@@ -161,7 +162,10 @@ def against_size(registry: RegistryRecord) -> str:
 
 
 def range_map(spans: Sequence[Span]) -> str:
-    """Spans in address order. Widths are logarithmic, or one reservation would hide all else."""
+    """Draws spans in address order.
+
+    Widths are logarithmic, because one large reservation would otherwise hide everything else.
+    """
     blocks = []
     held: dict[str, int] = defaultdict(int)
     for before, span in zip([None, *spans], spans, strict=False):

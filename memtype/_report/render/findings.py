@@ -31,7 +31,7 @@ class Described(NamedTuple):
     is_error: bool
     title: str
     rows: list[tuple[str, list[str]]]
-    """A label and its lines."""
+    """Each row is a label and its lines of text."""
 
 
 def describe(library: str, finding: Finding, who: str) -> Described:

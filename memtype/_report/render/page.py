@@ -162,7 +162,8 @@ def _what_is_missing(job: Job) -> str:
 
 
 def _against_size(job: Job) -> str:
-    # Limits belong to a process: a sum over ranks with different limits would predict nothing.
+    # Limits apply to one process, so the prediction is not summed over ranks, whose limits may
+    # differ.
     found = [(rank, registry) for rank in job.ranks for registry in rank.registries]
     found.sort(key=lambda pair: -sum(row.count for row in pair[1].reuse))
     figures: dict[str, str] = {}

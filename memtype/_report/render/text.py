@@ -92,7 +92,7 @@ def _counts(job: Job) -> list[str | Table]:
 
 def job_report(job: Job) -> str:
     found = findings(job)
-    # Beside a finding, "Nothing to change" would be wrong.
+    # Do not print "Nothing to change" next to the checker's findings.
     advice = advice_list(found.advice) if found.advice or not job.checks else ""
     missing = wrap(tables.missing(job), "Missing ranks: ") if job.missing else ""
     if len(job.dumps) == 1:

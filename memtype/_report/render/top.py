@@ -10,7 +10,7 @@ from memtype._report.units import count, duration, percent, plain, size
 
 _HEADER = ["rank", "pid", "detect/s", "hit", "acquire/s", "hit", "lost", "pinned", "held", "cause"]
 _USUAL_WIDTHS = (4, 5, 8, 6, 9, 6, 5, 7, 7, 9)
-"""The least width of each column, so that the columns do not jump between screens."""
+"""The minimum width of each column, so that columns do not shift from one refresh to the next."""
 _SPARE = (1, 3, 2, 8, 5)
 """The columns that are dropped on a narrow terminal, in that order."""
 _NEGLIGIBLE = 0.0005
@@ -33,7 +33,10 @@ def _lookups(
 
 
 def _row(now: Dump, before: Dump | None, note: str) -> tuple[float, list[str]]:
-    """The share of the time that was lost, and the cells. With one dump, rates are averages."""
+    """Returns the share of time that was lost, and the row's cells.
+
+    If there is no earlier dump, the rates are averages since the process started.
+    """
     process = now.process
     seconds = max(process.uptime - (before.process.uptime if before else 0), 1e-3)
     lost = max(now.seconds_lost - (before.seconds_lost if before else 0), 0) / seconds
@@ -89,7 +92,7 @@ def screen(
     width: int | None = None,
     height: int | None = None,
 ) -> list[str]:
-    """A table for each run, by rank. If they are too long, the ranks that lose most are shown."""
+    """A table of ranks for each run. If not all fit, shows the ranks that lose the most time."""
     by_dump = {id(item.now): item for item in watched if item.now}
     found = runs.split(item.now for item in watched if item.now)
     shown = sorted(found[-1:] if latest_only else found, key=lambda run: run.start)
