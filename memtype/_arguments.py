@@ -1,4 +1,4 @@
-"""Checks of the numbers that callers pass."""
+"""Validates the numbers that callers pass."""
 
 import operator
 import sys
@@ -8,7 +8,7 @@ TOP = 1 << 64
 
 
 def whole_number(value: Any, name: str, below: int = TOP) -> int:
-    """`value` as an int from 0 up to `below`."""
+    """Returns `value` as an int that is at least 0 and less than `below`."""
     if isinstance(value, bool) or not hasattr(type(value), "__index__"):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     number = int(operator.index(value))
@@ -23,7 +23,7 @@ def _pointer_value(address: Any) -> Any:
     if ctypes and isinstance(address, ctypes.c_void_p | ctypes._Pointer):
         return ctypes.cast(address, ctypes.c_void_p).value or 0
     if type(address).__name__ in ("CUdeviceptr", "CUdeviceptr_v2", "Pointer"):
-        return int(address)  # cuda-python's and hip-python's have no __index__
+        return int(address)  # the pointer objects of cuda-python and hip-python have no __index__
     if getattr(address, "shape", ()) != () or hasattr(address, "__dlpack__"):
         raise TypeError("with nbytes, the first argument is an address: pass an array alone")
     return address

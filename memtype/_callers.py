@@ -12,9 +12,9 @@ from memtype._fork import late
 
 CALLED_FROM = " <- "
 WRAPPER = " (wrapper)"
-"""The suffix of a frame whose call only passes on the arguments of its own function."""
+"""The suffix of a frame whose call only forwards the enclosing function's parameters."""
 OTHERS = "(others)"
-"""The label for all further names or stacks, once the table of them is full."""
+"""The label that all further names or stacks share, once their table is full."""
 NOT_CALLERS = frozenset(["memtype", "registry", "contextlib", "runpy", "threading"])
 
 _FRAMES = 4
@@ -57,7 +57,8 @@ def _marked(frame: FrameType) -> str:
 def _passes_on(code: CodeType, offset: int) -> bool:
     """Whether the call at `offset` is like `acquire(buffer)` in `def send(buffer)`.
 
-    It is if its arguments use only the function's parameters, with no local variable or call.
+    That is true if the call's arguments use only the enclosing function's parameters, with no local
+    variable and no nested call.
     """
     parameters = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
     if not parameters:
@@ -74,7 +75,7 @@ def _passes_on(code: CodeType, offset: int) -> bool:
         if None in step.positions or (line, column) < (first, left):
             continue
         if (end_line, end_column) >= (last, right) or (line, column) == (first, left):
-            continue  # past the arguments, or the function that is called
+            continue  # this instruction comes after the arguments, or loads the function to call
         if step.opname.startswith("CALL"):
             return False
         if step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):

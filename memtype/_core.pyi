@@ -86,8 +86,12 @@ class Table:
     ) -> tuple[
         list[tuple[int, int, int]], float, int, dict[int, int], dict[str, int], dict[str, int]
     ]:
-        """Of the misses in C: (driver, type, count), seconds, queries, and sizes by exponent.
-        Then the reasons why C cached no answer, and why it gave no guard."""
+        """Statistics of the misses that C answered.
+
+        In order: a list of (driver, type, count), the seconds spent, the number of queries, the
+        misses by log2 of their size, the reasons why C cached no answer, and the reasons why it
+        gave no guard.
+        """
     def changes(self) -> int: ...
     def describe_host(
         self, address: int, last: int, keep: bool, /
@@ -96,8 +100,12 @@ class Table:
     def fill(
         self, since: int, at: int, answer: _Answer, keep: bool, learn: bool, /
     ) -> tuple[MemInfo, bool]:
-        """Offers an answer. Gives the part that no better entry holds, and whether it is kept.
-        With `learn`, C gives the same answer to later allocations of that signature."""
+        """Offers an answer to the table.
+
+        Returns the part of the answer that no more trusted entry covers, and whether that part was
+        cached. With `learn`, C reuses the answer for later allocations that have the same signature
+        (see _core/cache/driver_miss.h).
+        """
     def record(self, address: int, nbytes: int, answer: _Answer, /) -> None: ...
     def forget(self, address: int, nbytes: int, /) -> None: ...
     def report(self, first: int, last: int, host: bool, freed: bool, /) -> None: ...
@@ -105,19 +113,25 @@ class Table:
     def listen(self, channels: int, /) -> None: ...
     def follow(self, subscribed: bool, /) -> None: ...
     def await_frees(self, cursor: int, /) -> tuple[int, list[tuple[int, int]]]:
-        """The next cursor, and the (first, last) of each free.
+        """The next cursor, and the first and last address of each free.
 
-        If there are none, it sleeps once.
+        If no free is waiting, this sleeps once, and may still return an empty list.
         """
     def set_stamp(self, driver: int, stamp: object, if_weak: str, if_unverified: str, /) -> None:
-        """`stamp` is a capsule or a function. The texts are reasons for refusing a guard."""
+        """Sets a driver's stamp, which is a capsule or a function.
+
+        `if_weak` and `if_unverified` are the reasons to give when a guard is refused.
+        """
     def set_describe(self, driver: int, capsule: object, /) -> None: ...
     def stamp(self, driver: int, address: int, /) -> int | None:
         """The driver's stamp at an address, or None if its C function failed."""
     def set_host_driver(self, driver: int, info: MemInfo, /) -> None: ...
     def set_host_checks(self, drivers: int, miss_in_c: bool, by_signature: int, /) -> None:
-        """The drivers, as bits, that are asked before an address is called the host's. Last, those
-        whose misses C may answer from a signature."""
+        """Sets which drivers are asked before an address is taken to be host memory.
+
+        `drivers` and `by_signature` have one bit for each driver. `by_signature` selects the
+        drivers whose misses C may answer from a similar allocation (see _core/cache/driver_miss.h).
+        """
     def set_host_source(
         self, source: int, why_none: str, next_start_ns: int, untried: int, /
     ) -> None: ...
@@ -146,7 +160,7 @@ class Guard:
     def _change(self) -> Literal["freed", "unknown"] | None:
         """None while the guard is valid.
 
-        Otherwise why it ended: "unknown" turns into "freed" if a free is seen later.
+        Otherwise, why the guard ended. "unknown" turns into "freed" if a free is seen later.
         """
     @property
     def _freed_range(self) -> tuple[int, int] | None:
@@ -169,10 +183,10 @@ def detect(
 ) -> MemInfo: ...
 def install_detect(subclass: type[Detector], hinted: tuple[MemInfo, ...], /) -> None: ...
 def provide(function: _F, /) -> _F:
-    """A decorator that hands C a function to call by name, so that C imports nothing."""
+    """A decorator that registers a function for C to call by name, so that C imports nothing."""
 
 def begin_exit() -> None:
-    """After this, a C call from another thread that needs the GIL fails instead of taking it."""
+    """Marks the start of exit. A C call from another thread then fails if it needs the GIL."""
 
 def hooks_objection() -> str | None: ...
 def hooks_install() -> bool: ...

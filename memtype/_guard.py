@@ -1,4 +1,4 @@
-"""`memtype.guard`, for a registration cache of the caller's own."""
+"""`memtype.guard`, for callers who keep their own registration cache."""
 
 from __future__ import annotations
 
@@ -24,9 +24,10 @@ class Unwatched:
 def guard(target: object, /, nbytes: SupportsIndex | None = None) -> Guard | Unwatched:
     """Watches the pages under a buffer, or under `nbytes` at an address.
 
-    `valid` on the result is true for as long as they are the same pages, and so a registration made
-    after this call is good. It does not hold the buffer. Where the pages cannot be watched, `valid`
-    is false from the start, and the logger "memtype" says why, once.
+    `valid` on the result is true for as long as the pages stay the same, and for that long a
+    registration made after this call is good. The guard does not keep the buffer alive. Where the
+    pages cannot be watched, `valid` is false from the start, and the logger "memtype" says why,
+    once.
     """
     if nbytes is not None:
         found = default_cache()._vouch(target, nbytes)  # type: ignore[arg-type]

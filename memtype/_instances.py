@@ -1,7 +1,7 @@
 """Lists this process's caches, registries and heaps, and keeps their counters after they end.
 
-A *group* is one row of a dump. It holds the objects of one kind that have the same name, or that
-have no name and were made by the same call. So a program that makes an object for each request
+A *group* is one row of a dump. A group holds objects of one kind: either those with the same name,
+or unnamed ones that were made by the same call. So a program that makes an object for each request
 still has short dumps.
 
 There is no lock, because each change to shared state is one atomic operation on a dict or a deque.
@@ -29,9 +29,12 @@ MAX_GONE = 1000
 """Up to this many groups keep their own row after their objects end. Older ones join OTHERS."""
 _LEVELS = {"regions", "bytes", "leases", "held_bytes", "ranges", "chunks"}
 _LEVELS |= {"mapped_bytes", "used_bytes", "pending_bytes"}
-"""The counters that measure what an object holds now. They are 0 once it has ended."""
+"""The counters that measure what an object holds now. They are 0 once the object has ended."""
 _REST = 20
-"""Limits the cost of tracking a group's peak: the pause is this many times one reading's time."""
+"""Limits the cost of tracking a group's peak.
+
+After one reading of the group's size, the next waits for this many times that reading's duration.
+"""
 
 
 class Entry:
@@ -76,7 +79,7 @@ class Group:
             if entry.ended and entry.inherited is None and self.members.pop(entry, False):
                 _names.pop((entry.kind, entry.name), None)
                 fields = vars(entry.read())
-                peak += fields.get("peak_bytes", 0)  # assume that they were open at the same time
+                peak += fields.get("peak_bytes", 0)  # assume that the members were open together
                 counts = {k: v for k, v in fields.items() if k not in _LEVELS}
                 _accumulate(self.totals, {**counts, "instances": 1})
         if self.totals and (began := time.monotonic()) >= self._next_look:
@@ -122,7 +125,8 @@ def enrol(
 ) -> str:
     """Lists a "cache", "registry" or "heap" for dumps, and returns its name, made unique.
 
-    `read` gives its statistics, and `status` its drivers and sources. Neither may refer to `owner`.
+    `read` gives its statistics, and `status` its drivers and sources. Neither function may hold a
+    reference to `owner`.
     """
     if kind not in KINDS:
         raise ValueError(f"kind must be one of {', '.join(KINDS)}, not {kind!r}")

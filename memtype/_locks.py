@@ -13,7 +13,8 @@ else:
 
     class RLock(_thread.RLock):  # type: ignore[misc]
         def __enter__(self) -> bool:  # type: ignore[override]
-            # Python looks for signals after calling a C function, but not after unpacking an
-            # iterator or returning from a Python function. `__exit__` must stay in C.
+            # Python runs signal handlers after calling a C function, but not after unpacking an
+            # iterator or returning from a Python function. So `acquire` is called through `map`.
+            # `__exit__` must stay in C.
             (acquired,) = map(_thread.RLock.acquire, (self,))
             return acquired

@@ -17,7 +17,7 @@ class Mapping(NamedTuple):
     """The file's path. `find` may leave it empty for an anonymous mapping, such as "[heap]"."""
     shared: bool = False
     backing: tuple[int, int, int] = (0, 0, 0)
-    """The file's device and inode, and the address at which its offset 0 would lie."""
+    """The file's device and inode, and the address where the file's offset 0 would be mapped."""
 
     @property
     def is_gpu(self) -> bool:
@@ -32,7 +32,7 @@ def find(address: int) -> Mapping | None:
 
 
 def under(address: int, nbytes: int) -> Iterator[Mapping]:
-    """The mappings of a range, up to its first hole, each cut to the range."""
+    """The mappings under a range, each clipped to the range. Stops at the first unmapped byte."""
     end = address + nbytes
     while address < end and (fields := _core.mapping(address)):
         start, address = address, min(fields[1], end)

@@ -37,11 +37,13 @@ class _Frozen:
 class Link(_Frozen):
     """What a connection to one peer can do.
 
-    - `same_host`: the peer can map memory that `memtype.heap.send` hands it.
+    - `same_host`: the peer can map memory that is sent with `memtype.heap.send`.
     - `can_register`: the link sends straight out of registered host memory. False for plain TCP.
-    - `gpu_direct`: it registers device memory by address, if that has `Capability.RDMA`.
-    - `dma_buf`: it registers device memory through a dma-buf, if that has `Capability.DMA_BUF`.
-    - `register_from`, `share_from`: smaller buffers are not registered, or not shared.
+    - `gpu_direct`: the link registers device memory by address, if the memory has
+      `Capability.RDMA`.
+    - `dma_buf`: the link registers device memory through a dma-buf, if the memory has
+      `Capability.DMA_BUF`.
+    - `register_from`, `share_from`: the smallest sizes of buffer to register, and to share.
 
     Where the memory's capabilities are not known, as with a `MemType` hint, the link's flags alone
     decide.
@@ -143,7 +145,8 @@ def _choose(info: MemInfo, view: _buffers.View, caveat: str | None, link: Link) 
 
 
 def _shareable(info: MemInfo, view: _buffers.View) -> bool:
-    # A peer that maps memory can write to it, and an import cannot be exported again.
+    # Read-only memory is not shared, because a peer that maps it could write to it. Imported memory
+    # cannot be exported again.
     if view.readonly or info.imported:
         return False
     able = info.capabilities or _NOTHING

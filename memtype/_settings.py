@@ -59,7 +59,8 @@ def _names(text: str) -> list[str] | None:
 
 def _quantity(text: str, units: dict[str, Any], wanted: str) -> Any:
     lower = text.strip().lower()
-    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", lower):  # no unit here: 1,500G might mean 1.5G
+    # Commas are accepted only without a unit, because 1,500G might mean 1.5G.
+    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", lower):
         lower = lower.replace(",", "")
     digits = lower.rstrip("abcdefghijklmnopqrstuvwxyz")
     try:
@@ -206,7 +207,7 @@ _other_case: dict[str, str] = {}
 
 
 def warn(topic: str, message: str) -> None:
-    """Warns once per topic, through logging, since a job may have made `warnings` fatal."""
+    """Warns once per topic. It uses logging, because a job may have made `warnings` fatal."""
     if _warned.setdefault(topic, token := object()) is token:
         import logging
 

@@ -32,9 +32,9 @@ class Origin(enum.Enum):
     - POOL: from a stream-ordered pool or a graph.
     - VMM: a chunk that was mapped into reserved addresses, as by `cuMemMap`.
     - IPC, EXTERNAL: imported from another process, or from another API. On CUDA, only the cupti
-      source and memtype's own imports can tell these.
-    - REGISTERED: host memory that was pinned after it was allocated. Where CUDA does not show which
-      kind pinned memory is, this is assumed.
+      source and memtype's own imports can identify these two.
+    - REGISTERED: host memory that was pinned after it was allocated. If CUDA does not show how
+      pinned memory was made, REGISTERED is assumed.
     """
 
     PLAIN = 1

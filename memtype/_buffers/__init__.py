@@ -1,8 +1,8 @@
-"""From an object to the bytes that it owns, with no copy and no synchronisation.
+"""Finds the bytes that an object owns, with no copy and no synchronisation.
 
 The rule: a buffer's span lies inside memory that the object owns now, or the object is refused.
 Each framework's file gives a Handler for its types, and `protocols` takes all the rest. No
-framework is imported here: if the program has not loaded it, it has no arrays from it.
+framework is imported here: a program that has not loaded a framework cannot have its arrays.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from memtype import _core
-from memtype._buffers import waiting as waiting  # importing it registers its functions with C
+from memtype._buffers import waiting as waiting  # the import registers its functions with C
 from memtype._buffers.description import Description, Flag, Handler, Work, located_bounds
 from memtype._fork import importing, late
 from memtype._types import MemType
@@ -31,9 +31,10 @@ class View(NamedTuple):
     owner: object = None
     """Keeps the memory alive."""
     type: MemType | None = None
-    """The memory type that the object claims to have. `backend` and `device` are its claims too.
+    """The memory type that the object claims to have.
 
-    They are used only for an empty buffer, which has no address to ask about.
+    `backend` and `device` also come from the object. All three are used only for an empty buffer,
+    which has no address to ask about.
     """
     backend: str | None = None
     device: int | None = None
@@ -100,7 +101,7 @@ def as_view(found: Description) -> View:
 
 
 def view(buffer: Any) -> View:
-    """The bytes of a buffer, held for as long as the result's `owner` is."""
+    """The bytes of a buffer. They stay alive while the result's `owner` is held."""
     return as_view(describe(buffer))
 
 
@@ -110,9 +111,9 @@ def extent(buffer: object) -> tuple[int, int]:
     It does not wait for the values. A copy-on-write tensor first gets memory of its own, as it does
     under a lease; only `detect` leaves it shared.
 
-    To stay cheap, this and `detect` check a numpy view only against an array, mmap or bytearray
-    directly under it. `Registry.acquire` and `segments` also follow memoryviews, tensors and
-    `as_strided`.
+    To stay cheap, `extent` and `detect` check that a numpy view lies inside its base only if that
+    base is an array, an mmap or a bytearray. `Registry.acquire` and `segments` also follow
+    memoryviews, tensors and `as_strided`.
     """
     return _core.locate(buffer) or view(buffer)[:2]
 
@@ -120,7 +121,8 @@ def extent(buffer: object) -> tuple[int, int]:
 def layout(buffer: object) -> tuple[str, tuple[int, ...], tuple[int, ...]]:
     """A buffer's dtype, shape and strides in bytes, in the same form for every framework.
 
-    A stride that is never taken, as along a dimension of one element, is given as 0.
+    A stride that affects no element's address, such as that of a dimension of size 1, is given as
+    0.
     """
     found = describe(buffer)
     shape, strides = tuple(map(operator.index, found.shape)), found.strides
@@ -174,7 +176,7 @@ def require_values(buffer: Any) -> None:
 
 
 class _Queued(NamedTuple):
-    """Holds a buffer's memory, and the function that names the work queued on it."""
+    """Keeps a buffer's memory alive, and has a function that returns the work queued on it."""
 
     holder: object
     work: Callable[[str | None, int], Work]
@@ -197,7 +199,7 @@ def _root(buffer: object) -> tuple[object, Handler]:
 def allocation(buffer: object) -> tuple[object, tuple[int, int] | None]:
     """The object that a view is cut from, and the `(start, end)` of the memory that it owns now.
 
-    The range is `(0, 0)` if the object has given its memory up, and None if it cannot be read.
+    The range is `(0, 0)` if the object has given up its memory, and None if the range is not known.
     """
     root, handler = _root(buffer)
     return root, handler.bounds(root) if handler.bounds else None

@@ -32,7 +32,7 @@ def handler(kind: type) -> Handler | None:
 def _lender(memory: Any) -> object:
     """The tensor whose memory `cupy.asarray` has borrowed.
 
-    Other kinds of owner may not hold the memory at all, so they are ignored.
+    An owner that is not a tensor is ignored, because it may not keep the memory alive.
     """
     owner = getattr(memory, "_owner", None)
     return owner if isinstance(owner, loaded_class("torch", "Tensor")) else None

@@ -58,17 +58,17 @@ class Description(NamedTuple):
     owner: object = None
     """What keeps the memory alive.
 
-    Some buffers can be pointed at other memory. For those it is a pair, whose second item is the
-    buffer itself, so that a lease can check where it points now.
+    Some buffers can be pointed at other memory. For such a buffer this field is a pair whose second
+    item is the buffer itself, so that a lease can check where the buffer points now.
     """
     flags: int = 0
     """Bits of `Flag`. `describe` adds the bits that follow from the fields below."""
     device: int = -1
-    """For a framework's array, the GPU whose current stream it waits for."""
+    """For a framework's array, the GPU whose current stream must be waited for."""
     dtype: object = "uint8"
     """Anything that `dtypes.name` takes."""
     caveat: str | None = None
-    """Why the bytes are not the values, and what the user can do about it."""
+    """Why the raw bytes differ from the array's values, and what the user can do about it."""
     work: Callable[[str | None, int], Work] | None = None
     """A function that takes the memory's vendor and device, and returns the work queued on it."""
     context: object = None
@@ -84,7 +84,7 @@ class Handler(NamedTuple):
     """All that we know about the objects of one type."""
 
     route: str | None
-    """The name of its reader in buffers.c. With None, even `detect` goes through Python."""
+    """The name of the type's reader in buffers.c. If None, even `detect` goes through Python."""
     describe: Callable[[Any], Description]
     parent: Callable[[Any], object] | None = None
     """The object that this one is a view of, if any."""
@@ -109,6 +109,9 @@ def located_bounds(buffer: object) -> Bounds | None:
 
 
 def loaded_class(module: str, name: str) -> type | tuple[()]:
-    """A class for `issubclass`. If its module is not loaded, (), which matches nothing."""
+    """A class to pass to `issubclass`.
+
+    If the class's module is not loaded, the result is an empty tuple, which matches nothing.
+    """
     found: type | tuple[()] = getattr(sys.modules.get(module), name, ())
     return found

@@ -11,7 +11,7 @@ DLPACK_WITH_STREAMS = (2, 10, 13)  # CUDA, ROCm and CUDA's managed memory
 
 
 def gpu_backend(buffer: object) -> str | None:
-    """The vendor of an array that calls itself CUDA's, as those of ROCm builds also do."""
+    """The real vendor of an array that claims to be on CUDA, as ROCm builds' arrays also do."""
     vendor = _vendors.of_package("torch" if hasattr(buffer, "data_ptr") else "cupy")
     return vendor.name if vendor else None
 

@@ -1,7 +1,7 @@
 """One name for each element type, whichever framework or protocol describes it.
 
 The names are numpy's and torch's: "float32", "bfloat16", "float8_e4m3fn". A type that has no such
-name keeps its type string, as ">i4" does, or its struct format.
+name is named by its type string (such as ">i4") or its struct format.
 """
 
 import functools

@@ -1,7 +1,8 @@
 """JAX's arrays, read through `unsafe_buffer_pointer`.
 
 On the CPU a lease also holds a DLPack export, so that donating the array copies its memory instead
-of freeing it. On a GPU an export would make donation fail, so there donation just ends the lease.
+of freeing it. On a GPU an export would make donation fail, so the lease holds none, and donation
+ends the lease.
 """
 
 import contextlib
@@ -95,7 +96,8 @@ def _is_computed(array: Any, exports: list[object]) -> bool:
 def _layout(array: Any) -> tuple[int, tuple[int, ...], tuple[int, ...] | None]:
     """The item size, shape and strides."""
     nbytes, itemsize, shape = array.on_device_size_in_bytes(), array.dtype.itemsize, array.shape
-    if nbytes != array.size * itemsize:  # packed into bytes: there is no address for each element
+    # elements share bytes, so an element has no address of its own
+    if nbytes != array.size * itemsize:
         return 1, (nbytes,), None
     if len(shape) < 2:
         return itemsize, shape, None

@@ -19,7 +19,7 @@ def handler(kind: type) -> Handler | None:
     if issubclass(kind, loaded_class("numpy.ma", "MaskedArray")):
         return Handler("python", _describe_masked, _base, _bounds, moves="always")
     if issubclass(kind, loaded_class("numpy", "ndarray")):
-        # resize(refcheck=False) and __setstate__ move an array's memory, exported or not.
+        # resize(refcheck=False) and __setstate__ move an array's memory, even while it is exported.
         return Handler("numpy", _describe, _base, _bounds, moves="always")
     if kind.__name__ == "DummyArray" and kind.__module__.startswith("numpy."):
         # as_strided puts a DummyArray between a view and its base.
@@ -30,7 +30,7 @@ def handler(kind: type) -> Handler | None:
 def _base(array: Any) -> object:
     """The object that the array is a view of, or None.
 
-    A write-back copy has a `base` too, but is no view, since it owns its data.
+    A write-back copy has a `base` too, but it owns its data, so it is not a view.
     """
     base = array.base
     return None if base is None or array.flags.owndata else base

@@ -1,4 +1,4 @@
-"""Objects of no framework that we know: the buffer protocol, DLPack and the array interfaces.
+"""Reads all other objects, through the buffer protocol, DLPack or an array interface.
 
 Such an object may be pointed at other memory at any time, so its Description's `owner` includes the
 object itself. Nothing here waits for a GPU, unless a DLPack producer refuses `stream=-1`.
@@ -45,13 +45,14 @@ def handler(kind: type) -> Handler:
     if kind is bytes:
         return Handler("fixed export", from_buffer, bounds=located_bounds)
     if kind in (bytearray, loaded_class("mmap", "mmap"), loaded_class("array", "array")):
-        # These can move: np.ndarray(buffer=...) and np.memmap hold no export to prevent that.
+        # The memory of these types can move under a view, because np.ndarray(buffer=...) and
+        # np.memmap do not hold the buffer export that would prevent a resize or a close.
         return Handler("fixed export", from_buffer, bounds=_bounds_until_closed, moves="always")
     if kind is memoryview:
         return Handler("export", from_buffer, parent=operator.attrgetter("obj"))
     if kind is type(_core.API):  # a capsule, such as the base that numpy.from_dlpack gives
         return Handler("export", describe, bounds=_capsule_bounds, moves="always")
-    if hasattr(kind, "_b_base_"):  # ctypes.resize moves the memory, exported or not
+    if hasattr(kind, "_b_base_"):  # ctypes.resize moves the memory, even while it is exported
         return Handler("export", from_buffer, _ctypes_parent, _ctypes_bounds, moves="always")
     return Handler("export", describe, bounds=located_bounds)
 
@@ -88,7 +89,7 @@ def sample_torch_export(versioned: bool) -> tuple[object, int | None] | None:
     """A sample DLPack capsule and its tensor's handle, so that C can check torch's struct layout.
 
     Before 2.10, torch may export a new view, whose handle Python never sees. Those releases are
-    known to have the layout, so the handle is None for them.
+    known to have the layout that C expects, so this returns None as the handle.
     """
     if (torch := sys.modules.get("torch")) is None:
         return None
@@ -102,7 +103,7 @@ def _ctypes_bounds(data: Any) -> Bounds | None:
 
 
 def _ctypes_parent(data: Any) -> object:
-    """The ctypes array or structure that contains it. The target of a pointer has no parent."""
+    """The ctypes array or structure that contains `data`. A pointer's target has no parent."""
     outer = data._b_base_
     return None if _is_scalar(type(outer)) else outer
 
@@ -178,7 +179,8 @@ def _from_dlpack(buffer: Any) -> Description:
 def _dlpack_work(buffer: Any, backend: str | None, device: int) -> Work:
     """The stream to wait for. A DLPack producer does not name its own stream.
 
-    Instead it makes a stream of our choice wait for its work, so we pass the default stream.
+    Instead, the producer makes a stream of our choice wait for the queued work. We choose the
+    default stream.
     """
     default = waiting.stream(backend, 0, device)
     if default is None or _core.capturing():
@@ -247,8 +249,8 @@ def _parse(buffer: object, interface: Any, name: str) -> Description:
     if flags & Flag.NOT_DENSE or not lies_in(found, (start, start + nbytes)):
         raise ValueError(f"its elements lie outside the {nbytes} bytes of its data")
     found = found._replace(dtype=typestr, caveat=caveat or inner.caveat)
-    # Pillow makes a new bytes object each time, so a later check would always find that the memory
-    # had moved.
+    # Pillow makes a new bytes object on each access. So a lease must not check the address of such
+    # data again: the memory would always seem to have moved.
     return found if isinstance(data, bytes) else _followed(found, buffer)
 
 

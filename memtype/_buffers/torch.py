@@ -31,12 +31,12 @@ _ELEMENTS_IN_A_BYTE = {"torch.quint4x2": 2, "torch.quint2x4": 4}
 def handler(kind: Any) -> Handler | None:
     tensor: Any = loaded_class("torch", "Tensor")
     if issubclass(kind, tensor):
-        # A subclass with its own dispatch may be a fake tensor, whose data_ptr() warns.
+        # A subclass with its own __torch_dispatch__ may be a FakeTensor, whose data_ptr() warns.
         plain = kind.__torch_dispatch__ is tensor.__torch_dispatch__
         storage = operator.methodcaller("untyped_storage")
         return Handler("torch" if plain else "python", _describe_tensor, storage)
     if issubclass(kind, loaded_class("torch", "UntypedStorage")):
-        # resize_() and share_memory_() move the memory of a storage that is held.
+        # resize_() and share_memory_() move a storage's memory, even while we hold the storage.
         return Handler("python", _describe_storage, bounds=_bounds, moves="always")
     return None
 
@@ -114,7 +114,8 @@ def _describe_tensor(tensor: Any) -> Description:
         storage, shape = tensor.untyped_storage(), tuple(tensor.shape)
     except (RuntimeError, ValueError) as error:
         raise _no_memory(tensor) from error
-    if 0 in shape:  # it is followed all the same, since it may be given elements later
+    # An empty tensor is still marked CAN_MOVE, because it may be given elements later.
+    if 0 in shape:
         found = Description(tensor.data_ptr(), 0, shape, dtype=tensor.dtype, place=_place(tensor))
         return found._replace(owner=(storage, tensor), flags=Flag.CAN_MOVE)
     start, end = _memory(tensor, storage)
@@ -140,7 +141,7 @@ def _describe_tensor(tensor: Any) -> Description:
 
 
 def _packed_size(tensor: Any, in_a_byte: int, stored: int) -> int:
-    """torch packs each row into whole bytes, but counts offsets and strides as if it did not."""
+    """torch packs each row into whole bytes, but counts offsets and strides as if unpacked."""
     *outer, row = tensor.shape or (1,)
     nbytes: int = math.prod(outer) * -(-row // in_a_byte)
     if tensor.storage_offset() or not tensor.is_contiguous() or nbytes != stored:

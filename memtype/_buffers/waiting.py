@@ -1,6 +1,6 @@
-"""What there is to wait for: the frameworks' current streams, and the values of `wait=`.
+"""Finds the GPU work to wait for: a framework's current stream, or the value of `wait=`.
 
-This file only names the work. waiting.c asks the driver, and blocks.
+This file only identifies the work. waiting.c asks the driver about it, and blocks.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ def raise_wait_error(vendor: str, code: int) -> NoReturn:
 def _vendor(backend: str | None) -> _vendors.Vendor:
     """The vendor that owns the memory.
 
-    If that one has no streams, it is the vendor whose GPUs the program uses.
+    If the memory's vendor has no streams, returns the vendor whose GPUs the program uses.
     """
     named = _vendors.VENDORS.get(backend or "")
     if named and "streams" in named.parts:
@@ -51,7 +51,7 @@ def _vendor(backend: str | None) -> _vendors.Vendor:
 
 
 def _calls_of(vendor: _vendors.Vendor) -> object:
-    """The vendor's wait calls. None if its runtime has not started, and so has no work queued."""
+    """The vendor's wait calls. None if its runtime has not started, and so can have no work."""
     if calls := _calls.get(vendor.name):
         return calls
     calls = vendor.streams.wait_calls()
@@ -65,11 +65,12 @@ def _calls_of(vendor: _vendors.Vendor) -> object:
 
 @_core.provide
 def current_streams(framework: str, has_array: int) -> object:
-    """How to find the current stream of "torch" or "cupy", which is in `sys.modules`.
+    """Tells C how to find the current stream of "torch" or "cupy", which is already imported.
 
-    That is the vendor's calls, the DLPack exchange table if any, and a function of the device.
-    Until the framework has started, it is None or a function that tells when it has: asking for a
-    stream would start it. One of its arrays on a GPU proves that it has.
+    Returns the vendor's wait calls, the DLPack exchange table if any, and a function that gives a
+    device's current stream. Asking for a stream would start the framework's use of the GPU. So
+    until that has started, this returns None, or a function that tells whether it has. `has_array`
+    says that the caller has seen one of the framework's arrays on a GPU, which proves the start.
     """
     module = sys.modules[framework]
     cuda = getattr(module, "cuda", None)  # missing while another thread imports the framework
@@ -141,7 +142,7 @@ def sycl_queue(queue: Any) -> Callable[[], bool]:
 
 @_core.provide
 def chosen_work(how: Any, backend: str | None, device: int) -> Work:
-    """The work that a `wait=` other than True or False stands for.
+    """The work to wait for when `wait=` is neither True nor False.
 
     The other arguments describe the buffer's memory.
     """
@@ -183,8 +184,8 @@ def _read_event(vendor: _vendors.Vendor, how: Any, *_: object) -> Work:
         done: Work = how.query
         return done
     calls = _calls_of(vendor)
-    # Querying an event that was recorded in a graph capture would end the capture, and such an
-    # event looks like any other.
+    # Querying an event that was recorded in a graph capture would end the capture. Such an event
+    # cannot be told from others, so no event is queried during a capture.
     return (calls, handle, -1, True) if calls and not _core.capturing() else None
 
 
@@ -196,7 +197,7 @@ def _refuse(how: object) -> NoReturn:
 
 
 def _is_on_another_accelerator(how: Any) -> bool:
-    """Whether it is a torch stream or event on a device whose driver memtype does not call."""
+    """Whether `how` is a torch stream or event on a device whose driver memtype does not call."""
     return hasattr(how, "query") and getattr(getattr(how, "device", None), "type", "cuda") != "cuda"
 
 

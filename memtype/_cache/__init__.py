@@ -55,15 +55,16 @@ class Cache(_core.Detector):
     """Says what memory an address is, from a table that drivers fill and events update.
 
     `drivers` and `sources` are lists of names and objects. None takes the MEMTYPE_* setting, which
-    by default chooses automatically; "auto" in a list stands for that choice. Two empty lists give
-    a bare table. Past `max_ranges`, the oldest entries that a driver can give again are evicted.
-    `name` labels its statistics. It is safe to use from any thread.
+    by default chooses automatically; "auto" in a list adds the automatic choices to that list. With
+    two empty lists, the cache is only a table. When there are more than `max_ranges` entries, the
+    oldest ones that a driver can supply again are evicted. `name` labels the cache's statistics. A
+    cache is safe to use from any thread.
 
-    Ranges are half-open and exact to the byte. A query of 0 bytes asks about one, and an empty
-    array is answered from the device that it names, which counts as a hint. A query over touching
-    entries gets one answer if they agree in type, back end and device. HOST beside PINNED with CPU
-    access is HOST, and any other mix is UNKNOWN. The bounds of a HOST answer can be less than the
-    whole mapping.
+    Ranges are half-open and exact to the byte. A query of 0 bytes is treated as a query of 1 byte.
+    An empty array is answered from the device that it names, and that counts as a hint. A query
+    that spans adjacent entries gets one answer if they agree in type, back end and device. A mix of
+    HOST and CPU-accessible PINNED memory is HOST, and any other mix is UNKNOWN. The bounds of a
+    HOST answer can be less than the whole mapping.
     """
 
     __slots__ = (
@@ -181,9 +182,10 @@ class Cache(_core.Detector):
     ) -> None:
         """Reports an allocation, which replaces what it overlaps.
 
-        A `MemInfo` as `type` gives every field but the bounds. UNKNOWN leaves the drivers to say at
-        the first `detect`. The entry stands until `forget`. With `trusted=False` it is instead
-        checked and evicted like a driver's answer, and is UNKNOWN unless a driver can check it.
+        If `type` is a `MemInfo`, it supplies every field except the bounds. If `type` is UNKNOWN,
+        the first `detect` asks the drivers. The entry stays until `forget`. With `trusted=False`
+        the entry is instead checked and evicted like a driver's answer, and is UNKNOWN unless a
+        driver can check it.
         """
         start, nbytes = checked_range(address, nbytes)
         if not isinstance(type, MemInfo):
@@ -202,8 +204,8 @@ class Cache(_core.Detector):
     def forget(self, address: Address, nbytes: int, *, teardown: bool = False) -> None:
         """Reports a free, and runs the subscribers. On a closed cache it does nothing.
 
-        With `teardown`, for memory about to be unmapped, registries also deregister their idle
-        regions in it before this returns.
+        Pass `teardown` if the memory is about to be unmapped. Registries then also deregister their
+        idle regions in the range before this returns.
         """
         start, nbytes = checked_range(address, nbytes)
         if nbytes:
@@ -215,11 +217,11 @@ class Cache(_core.Detector):
 
         Memory that is known only from a hint gets no guard. Memory that was pinned after its
         allocation needs a host source, since its stamp does not change with its pages. A guard can
-        turn false though the pages stayed:
+        turn false even though the pages are unchanged, if:
 
-        - a call that would have freed them then fails, or leaves it to the kernel (`MADV_FREE`);
-        - its source stops, or may have missed a call;
-        - under the cupti source or one of your own, `max_ranges` evicts the entry under it.
+        - a call that would free the pages fails, or lets the kernel free them later (`MADV_FREE`);
+        - the guard's source stops, or may have missed a call;
+        - `max_ranges` evicts the guarded entry, with the cupti source or a source of your own.
         """
         guard = self._vouch(address, nbytes)
         return None if isinstance(guard, str) else guard
@@ -233,8 +235,8 @@ class Cache(_core.Detector):
     def _observe(self, address: Address, nbytes: int, skip_files: bool = False) -> _core.Guard:
         """A guard for the checker.
 
-        Unlike `guard`, this also takes pages that cannot be fully watched, so it may miss a change.
-        It goes on recording frees after it has turned false.
+        Unlike `guard`, this also accepts pages that cannot be fully watched, so the result may miss
+        a change. The result goes on recording frees after it has turned false.
         """
         start, nbytes = checked_range(address, nbytes)
         self._open()
@@ -247,8 +249,9 @@ class Cache(_core.Detector):
 
         `forget` runs the callbacks before it returns. Other frees reach them later, from a thread,
         with overlapping ranges joined, and may include watched memory that this cache never held.
-        If over 16,384 events wait, the callback gets `(0, 2**64 - 1)`. Its errors go to the logger
-        "memtype". With `teardown`, it is called only for `forget(..., teardown=True)`.
+        If more than 16,384 events are waiting, the callback gets `(0, 2**64 - 1)`. The callback's
+        errors go to the logger "memtype". With `teardown`, the callback is called only for
+        `forget(..., teardown=True)`.
         """
         if not callable(callback):
             raise TypeError(f"callback must be callable, not {callback!r}")
@@ -307,7 +310,7 @@ _default_lock = RLock()
 
 @_core.provide
 def default_cache() -> Cache:
-    """The cache behind `memtype.detect`, made on first use, and again if it was closed."""
+    """The cache that `memtype.detect` uses. It is made on first use, and remade after a close."""
     global _default
     with _default_lock:
         if _default is None or _default._closed:

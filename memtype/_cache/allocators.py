@@ -1,7 +1,8 @@
 """Tells which arrays get their memory from libc, so that the hooks are sure to see its free.
 
 This matters only if the process has a library that makes its own system calls. An array that merely
-wraps memory, as from `np.frombuffer` or `torch.from_dlpack`, could wrap that library's.
+wraps memory, as from `np.frombuffer` or `torch.from_dlpack`, could wrap memory that such a library
+will free.
 """
 
 import functools
@@ -35,7 +36,7 @@ def _test_for(kind: type) -> Callable[[Any], bool]:
     if issubclass(kind, loaded_class("torch", "UntypedStorage")):
         return _is_torchs
     pythons = (bytes, bytearray, loaded_class("mmap", "mmap"), loaded_class("array", "array"))
-    # A ctypes object has bounds only if the memory is its own.
+    # A ctypes object has bounds only if it owns its memory.
     known = issubclass(kind, pythons) or hasattr(kind, "_b_needsfree_")
     return lambda _: known
 
@@ -47,9 +48,9 @@ def _is_numpys(array: object) -> bool:
 
 
 def _is_torchs(storage: Any) -> bool:
-    """Whether torch allocated the storage. One that wraps foreign memory is never resizable.
+    """Whether torch allocated the storage. A storage over foreign memory is never resizable.
 
     torch's own storages also stop being resizable after `Tensor.numpy` or `torch.load`. No call
-    tells the two cases apart, so those count as foreign too.
+    tells such storages from foreign ones, so they count as foreign too.
     """
     return bool(storage.resizable() or storage.is_shared())

@@ -16,7 +16,8 @@ from memtype._types import MemInfo, MemType, Origin
 from memtype.drivers.host import HOST, HostDriver
 
 _RETRY_SECONDS = 1.0
-_MAX_DEPTH = 4  # above 1, since a finalizer or signal handler may detect in the middle of a query
+# more than 1, because a finalizer or signal handler may call `detect` during a query
+_MAX_DEPTH = 4
 
 
 class Slot:
@@ -72,7 +73,10 @@ class Slot:
         )
 
     def stamp(self, address: int) -> int:
-        """Calls the driver's `stamp`. If it has none: 1 if it claims the address, else 0."""
+        """Calls the driver's `stamp`.
+
+        For a driver without stamps, returns 1 if the driver claims the address, and otherwise 0.
+        """
         if not self.stamped:
             return int(self.query(address) is not None)
         stamp = self._call(self.driver.stamp, address)
@@ -98,7 +102,7 @@ class Slot:
             return _core.HOST_PAGES
         try:
             return 0 if getattr(self.driver, "vouches", bool)(info) else _core.WEAK_STAMP
-        except Exception:  # `detect` has its answer, so only refuse guards
+        except Exception:  # the answer is still good for `detect`, so only guards are refused
             plugins.warn("the %s driver's vouches() raised", self.name, exc_info=True)
             return _core.WEAK_STAMP
 
@@ -109,7 +113,7 @@ class DriverSet:
     ) -> None:
         self._table, self._counts = table, counts
         self.inside: dict[int, int] = {}
-        """How many calls deep each thread is in the drivers."""
+        """For each thread, the number of nested driver calls in progress."""
         self.by_number: dict[int, Slot] = {}
         self.claimants: tuple[Slot, ...] = ()
         self.contextual: tuple[Slot, ...] = ()

@@ -17,7 +17,7 @@ def _is_host_like(info: MemInfo) -> bool:
 
 
 def merge(parts: list[MemInfo]) -> MemInfo | None:
-    """What the parts, in address order, have in common. None if they are not of one kind."""
+    """What the parts have in common, or None if they differ in kind. They come in address order."""
     if len(parts) == 1:
         return parts[0]
     kinds = {(part.type, part.backend, part.device) for part in parts}

@@ -72,7 +72,7 @@ class Resolver:
     def resolve(
         self, address: int, nbytes: int, keep: bool, bare: bool
     ) -> tuple[MemInfo, int, bool]:
-        """Returns (answer, the number of the last driver that it came from, whether it missed)."""
+        """Returns the answer, the number of the last driver behind it, and whether it missed."""
         entry, end = self.table.entry, address + nbytes
         parts: list[MemInfo] = []
         missed = False
@@ -108,7 +108,8 @@ class Resolver:
         """Asks the drivers about one address, and offers the answer to the table."""
         if self.sources.dormant:
             self.sources.wake()
-        since = self.table.changes()  # the table rejects the answer if a change follows this
+        # the table rejects the answer if a change comes after this line
+        since = self.table.changes()
         for slot in self.drivers.claimants:
             if (answer := self._ask(slot, since, address, end, keep)) is not None:
                 return answer
@@ -155,8 +156,8 @@ class Resolver:
             if slot.tracked or any(feed.ask("covers", False, address, info) for feed in feeds):
                 trust = _core.WATCHED
         if trust != _core.WATCHED and (slot.stamped or info is None):
-            # Read the stamp before the query. Read afterwards, it could belong to a newer
-            # allocation.
+            # Read the stamp before the query. A stamp that is read afterwards could belong to a
+            # newer allocation.
             stamp = self.stamp(slot, address) if slot.stamped else 0
             if (slot.native and not stamp) or (info := slot.query(address)) is None:
                 return None
@@ -252,7 +253,7 @@ class Resolver:
 
 
 def _refusal(feeds: tuple[Feed, ...], address: int, mapping: MemInfo) -> str | None:
-    """Asks each host source to watch a mapping until one does. If none does, says why."""
+    """Asks each host source in turn to watch a mapping. Returns why all refused, or None."""
     why = "the host source has stopped"
     for feed in feeds:
         if feed.ask("settled", True) and feed.ask("covers", False, address, mapping):

@@ -31,12 +31,12 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
 }
 """For each name, the module whose `load()` makes the plug-in."""
 AUTO = "auto"
-"""In a list of drivers or sources, this stands for those that would be chosen by default."""
+"""In a list of drivers or sources, this name expands to the default choices."""
 _REQUIRED = {"driver": ("query",), "source": ("start", "stop")}
 
 
 class Status(NamedTuple):
-    """Whether a driver or source is at work in a cache and, if not, why and what to do."""
+    """Whether a driver or source is active in a cache. If it is not, also why, and what to do."""
 
     kind: str
     name: str
@@ -53,7 +53,7 @@ def explain(error: Exception) -> str:
 
 
 def _entry_points(kind: Kind) -> dict[str, Callable[[], Any]]:
-    with importing():  # reading metadata imports more as it goes
+    with importing():  # reading the metadata imports further modules
         points = late("importlib.metadata").entry_points(group=f"memtype.{kind}s")
     return {point.name: point.load for point in points}
 
@@ -98,10 +98,12 @@ def _objection(kind: Kind, name: str) -> str | None:
 
 
 def choose(kind: Kind, given: Iterable[Any] | None) -> list[Any] | None:
-    """The plug-ins that `given` lists or, if it is None, the setting. None means automatic.
+    """The plug-ins that `given` lists. If `given` is None, those that the setting lists.
 
-    Among sources, "auto" stays in the list for the cache to act on. Among drivers it is replaced by
-    the installed drivers that are not already listed.
+    A result of None means that they are chosen automatically.
+
+    Among sources, "auto" stays in the list for the cache to act on. Among drivers, "auto" is
+    replaced by the installed drivers that are not already listed.
     """
     chosen = _asked_for(kind, given)
     if kind == "source" or chosen is None or AUTO not in chosen:

@@ -23,7 +23,7 @@ _NO_HOST_SOURCE = "no host source is running: name one, or use Registry.keep"
 
 
 class Feed:
-    """One running source. The source reports to this object, as its `Events`."""
+    """One running source. This object is the `Events` that the source reports to."""
 
     def __init__(self, sources: SourceSet, source: Any, named: bool) -> None:
         self._sources, self.source, self.named = sources, source, named
@@ -55,7 +55,10 @@ class Feed:
         self.channel = channel
 
     def ask(self, method: str, otherwise: Any, *args: object) -> Any:
-        """Calls an optional method. A source that raises has failed; the answer is then None."""
+        """Calls an optional method of the source, or returns `otherwise` if it has no such method.
+
+        If the method raises, the source is marked as failed and the result is None.
+        """
         if not hasattr(self.source, method):
             return otherwise
         try:
@@ -93,7 +96,7 @@ class SourceSet:
         self.automatic = False
         self._next_try, self._retry_after = 0, _FIRST_RETRY_NS
         self._tried: set[str] = set()
-        """The host sources that have had an automatic start, whether or not it worked."""
+        """The host sources that we have tried to start automatically, with or without success."""
         self._rewire()
 
     def start_all(self, chosen: list[Any] | None) -> None:
@@ -143,9 +146,9 @@ class SourceSet:
     def _rewire(self, changed: Feed | None = None) -> None:
         """Brings the table in line with the active sources and drivers.
 
-        Other threads keep hitting meanwhile, so the order matters. First listen for a new source's
-        events, then drop the entries made without it, and only then let host hits skip a driver.
-        The drop also rejects the answers of misses that are under way.
+        Other threads keep reading the table meanwhile, so the order matters. First listen for a new
+        source's events, then drop the entries made without that source, and only then let host hits
+        skip a driver. Dropping the entries also rejects the answers of misses that are under way.
         """
         with self._lock:
             drivers = self._drivers
@@ -221,7 +224,7 @@ class SourceSet:
             return False
         try:
             return bool(feed.source.counts_free(address, info))
-        except DriverError:  # perhaps just freed; with False, its hits are still checked
+        except DriverError:  # perhaps just freed; False is safe, as every hit is then checked
             return False
 
     def start_host_source(self) -> None:
@@ -229,7 +232,7 @@ class SourceSet:
         self.wake()
         with self._starting:
             for feed in self.by_driver.get("host", ()):
-                feed.ask("settled", True)  # it repairs itself, or reports that it has failed
+                feed.ask("settled", True)  # the source repairs itself, or reports its failure
             now = time.monotonic_ns()
             if "host" not in self.by_driver and self.automatic and now >= self._next_try:
                 if any(map(self._start_automatically, ("libc", "userfaultfd"))):
@@ -240,10 +243,10 @@ class SourceSet:
             self._rewire()
 
     def start_hooks(self) -> bool:
-        """Starts or repairs the libc source, for a bare address. False if it cannot run.
+        """Starts or repairs the libc source, for a bare address. False if the source cannot run.
 
-        Without it, each hit on a bare address must check that it is still readable, since no other
-        source reports mprotect.
+        No other source reports mprotect. So without the libc source, each hit on a bare address
+        must check that the address is still readable.
         """
         with self._starting:
             if self.automatic and "host" not in self.by_driver and "libc" not in self._tried:
@@ -275,7 +278,7 @@ class SourceSet:
                 self._rewire()
 
     def after_fork(self) -> None:
-        """Stops the sources in a child: it inherits no watches and must not call a GPU runtime."""
+        """Stops the sources in a forked child, which has no watches and must not call a GPU."""
         self._lock, self._starting = RLock(), RLock()
         self._next_try, self._retry_after = 0, _FIRST_RETRY_NS
         self._tried = set()

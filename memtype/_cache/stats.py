@@ -16,7 +16,7 @@ class Stats:
 class CacheStats(Stats):
     """A cache's counters.
 
-    - `hits`, `misses`, `hints`: calls of `detect`, which they add up to.
+    - `hits`, `misses`, `hints`: together, they count every call of `detect`.
     - `checks`, `stale`: stamps asked of a driver, and how many showed an entry to be out of date.
     - `unknown`: answers that were UNKNOWN.
     - `driver_calls`, `slow_seconds`: queries sent to drivers, and the time spent in misses.
@@ -25,10 +25,10 @@ class CacheStats(Stats):
     - `by_type`, `by_driver`: hits and misses, split up.
     - `sizes`: misses by size, in powers of two.
     - `uncached`: how often an answer or a guard was not kept, by reason.
-    - `callers`: with MEMTYPE_ADVICE=1, misses by call stack. A stack has four frames, and 256
-      stacks are told apart. Misses from C have no caller.
+    - `callers`: with MEMTYPE_ADVICE=1, misses by call stack. A stack has four frames, and up to 256
+      different stacks are counted. Misses from C have no caller.
     - `unheard_libraries`: the paths of the process's libraries that make their own memory system
-      calls, which the libc hooks cannot hear.
+      calls, which the libc hooks do not see.
     """
 
     hits: int

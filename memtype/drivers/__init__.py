@@ -14,11 +14,11 @@ class Driver(Protocol):
     Drivers are asked in order, and `host` last. A driver must not ask its own cache about the
     address. Optional members:
 
-    - `stamp(address) -> int`: the allocation's id, which is never used for another, or 0 for memory
-      that is not this driver's. With it, answers are cached and checked on each hit.
+    - `stamp(address) -> int`: the allocation's id, which is never reused for another allocation, or
+      0 for memory that is not this driver's. With it, answers are cached and checked on each hit.
     - `native_stamp`: the same in C. It is a capsule named "memtype.stamp" that holds `int (*)(void
-      *context, uint64_t address, uint64_t *id)`, where `context` is the capsule's. The function
-      returns 0 unless it fails, and runs with or without the GIL.
+      *context, uint64_t address, uint64_t *id)`, where `context` is the capsule's context. The
+      function returns 0 unless it fails, and runs with or without the GIL.
     - `tracked: bool`: every allocation and free reaches the cache through `record` and `forget`, so
       hits need no check.
     - `vouches(info) -> bool`: False where the pages can change while the stamp stays the same. Such

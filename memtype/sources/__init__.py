@@ -11,7 +11,7 @@ class Events(Protocol):
     """Where a source reports. Every method may be called from any thread."""
 
     def allocated(self, address: int, nbytes: int, info: MemInfo | None = None) -> None:
-        """Reports an allocation. Older answers are dropped, and `info` is recorded untrusted."""
+        """Reports an allocation. Drops older answers, and records `info` with `trusted=False`."""
 
     def freed(self, address: int, nbytes: int) -> None:
         """Reports a free. Call it before the address can be handed out again."""
@@ -31,8 +31,8 @@ class Source(Protocol):
     - `amend(info) -> MemInfo`: adds what only the source knows to its driver's answer.
     - `settled() -> bool`: False while a free is under way; an answer is then not cached.
     - `complete: bool` with `gap(address) -> (start, end)`: the source knows all of its driver's
-      memory. `gap` gives the range around a host address that holds none of it. Host hits then skip
-      the driver.
+      memory. `gap` gives the range around a host address that holds none of the driver's memory.
+      Host hits then skip the driver.
     """
 
     @property

@@ -7,14 +7,15 @@ What each hooked call reports as freed:
 - mremap: the tail of a shrink, all of a mapping that cannot grow in place, and a fixed target.
 - brk: the pages above a lower break.
 - madvise and process_madvise: their pages, unless the advice is known to leave pinned pages alone.
-  MADV_DONTNEED does leave those of a shared mapping.
+  MADV_DONTNEED on a shared mapping is such a case.
 - mprotect and pkey_mprotect: nothing, but what was known about access is dropped.
 
 A call on pages that no cache has depended on reports nothing. While a call is under way, an
-`acquire` of its range waits a few milliseconds and then registers uncached. A hook keeps errno and
-registers, and is safe in signal handlers and after vfork. Backtraces pass through it, except from a
-signal in the few instructions that lead into it. The hooks serve every cache, and a forked child
-inherits them. They take two pages of code, and 3 KiB for each 16 MiB guarded.
+`acquire` of its range waits a few milliseconds and then registers the range without caching it. A
+hook preserves errno and the CPU's registers, and is safe in signal handlers and after vfork.
+Backtraces pass through a hook, except when a signal interrupts the few instructions that jump into
+the hook. All caches share the hooks, and a forked child inherits them. The hooks take two pages of
+code, and 3 KiB for each 16 MiB guarded.
 
 The source finds each site by its exact bytes, patches it, and tests itself through the process's
 own functions and malloc. It refuses to run with:
@@ -31,9 +32,9 @@ UCX, Open MPI and libfabric hook libc too, but make their calls through syscall(
 UCX 1.13 makes brk's system call itself, so that site in libucm is patched too.
 
 Three cases are safe but cost hits. Before Linux 5.12 a fork can move the parent off its pinned
-pages, so it ends every host guard. shmat with SHM_REMAP at a multiple of 2 MiB reports whole huge
-pages. After a signal handler has jumped out of a hooked call, that call's range is not cached until
-the stack that it used has been written again.
+pages, so a fork ends every host guard. shmat with SHM_REMAP at a multiple of 2 MiB reports whole
+huge pages. After a signal handler has jumped out of a hooked call, that call's range is not cached
+until the call's stack frame has been overwritten.
 """
 
 import os
@@ -46,12 +47,12 @@ from memtype.sources import Events
 __all__: list[str] = []
 
 AUTOMATIC = os.uname().machine == "x86_64"
-"""Whether it starts without being named. On aarch64 the hooks have run only under emulation."""
+"""Whether the source starts by default. On aarch64 the hooks have run only under emulation."""
 
 _START_SECONDS = 1.0
 """How long `start` waits for another library to finish patching libc. UCX 1.22 takes 0.4 s.
 
-For a fork or another thread's `start` it waits twice as long. If it is still blocked then,
+`start` waits twice as long for a fork, or for another thread's `start`. If the wait runs out,
 `settled` installs the hooks later.
 """
 
@@ -66,7 +67,7 @@ class _Installer:
         self.refusal: str | None = None
         """Why the hooks were refused.
 
-        It is final: another try would take milliseconds and fail again.
+        A refusal is final: another try would take milliseconds and fail again.
         """
         self._writable_since: float | None = None
 
@@ -127,7 +128,7 @@ class Libc:
             return False
 
     def covers(self, address: int, info: object) -> bool:
-        """Always False: the cache asks this source to watch pages from C, not through here."""
+        """Always False. The cache's C code asks the hooks to watch pages, without this method."""
         return False
 
 

@@ -1,19 +1,21 @@
 """Host events from the kernel: munmap, MAP_FIXED, mremap, brk and madvise.
 
 It needs userfaultfd's write-protect mode, which arm64 lacks in Linux 6.1, and takes one thread and
-eight descriptors. A mapping is watched whole, from its first guard or region until its last is
-released. If the user names this source and the hooks are not running, `detect` starts watches too,
-so that subscribers hear of those frees. Such watches last until the cache is closed, and make
-reading shared memory take more page faults.
+eight descriptors. A whole mapping is watched, from when its first guard or region is made until the
+last one is released. If the user names this source and the hooks are not running, `detect` starts
+watches too, so that subscribers hear of those frees. Such watches last until the cache is closed,
+and make reading shared memory take more page faults.
 
-- A hit tests for unmaps in progress with UFFDIO_WRITEPROTECT, which fails during one. It waits
-  about a millisecond at most for them, and then registers uncached. Past eight watched mappings
-  some share a descriptor, so frees in one can delay hits on another.
-- A watch and its guards end once blocks mapped over it have added about 512 mappings. No new watch
-  starts past half of vm.max_map_count.
-- The kernel reports an madvise before it takes the pages, and never says when it has. So for a
-  second after one, no cached region is widened over those pages.
-- If the program closes our descriptors, its guards end and the source restarts.
+- A hit tests for unmaps in progress with UFFDIO_WRITEPROTECT, which fails while an unmap is under
+  way. The hit waits at most about a millisecond for the unmaps, and then registers without caching.
+  With more than eight watched mappings, some share a descriptor, so frees in one mapping can delay
+  hits on another.
+- A watch and its guards end once new mappings placed over the watched range have added about 512 to
+  the process's mappings. No new watch starts while the process has more than half of
+  vm.max_map_count mappings.
+- The kernel reports an madvise before it frees the pages, and does not report when it has finished.
+  So for a second after an madvise, no cached region is widened over those pages.
+- If the program closes our descriptors, the source's guards end and the source restarts.
 """
 
 import errno
@@ -71,7 +73,11 @@ class Userfaultfd:
         events.listen(_core.USERFAULTFD)
 
     def stop(self) -> None:
-        """The reader stays: other caches share it, and watched mappings wait for it."""
+        """Leaves the thread that reads events running.
+
+        Other caches share that thread, and an unmap of a watched mapping blocks until its event is
+        read.
+        """
         with _lock:
             _covering.discard(self)
             if not _covering:
@@ -94,8 +100,8 @@ class Userfaultfd:
 def automatic() -> str | None:
     """Why the source must not start unless it is named, or None if it may.
 
-    HMM lets a GPU kernel use any host memory. NVIDIA's open kernel module has it, and refuses it
-    for a mapping that a userfaultfd watches.
+    HMM (heterogeneous memory management) lets a GPU kernel use any host memory. NVIDIA's open
+    kernel module supports HMM, but not on a mapping that a userfaultfd watches.
     """
     try:
         has_hmm = _HMM_DISABLED.read_text().strip() == "N" and "Open" in _NVIDIA_VERSION.read_text()
