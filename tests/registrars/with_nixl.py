@@ -107,6 +107,8 @@ def test_a_batch_is_one_call_each_way_even_if_its_leases_were_used(
 ):
     if has_devices:
         monkeypatch.setattr(ucx, "COPYING", ucx.COPYING - {b"tcp"})
+    elif ucx._has_devices():
+        pytest.skip("UCX has a device here")
     spy, rows = Spy(agent), list(noise(count, 24)[:, :8])
     with Registry(Nixl(spy)) as reg:
         with reg.acquire_many(rows, access=READ) as batch:

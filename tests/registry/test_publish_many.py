@@ -217,7 +217,7 @@ def test_a_manifest_for_one_peer_does_not_hide_a_change_from_the_others(reg):
     square = np.zeros((8, 8))
     with reg.publish_many({"w": square}, **READ) as weights:
         first = weights.manifest()
-        square.shape = 4, 16
+        square.resize(4, 16)
         assert weights.manifest() != first
         assert weights.refresh() and not weights.refresh()
 
