@@ -15,7 +15,8 @@ from typing import Any
 
 from memtype._locks import RLock
 
-_PATIENCE_SECONDS = 10  # a limit, since the import may be waiting for the forking thread
+# A fork waits at most this long for imports, since an import may be waiting for the forking thread.
+_PATIENCE_SECONDS = 10
 
 _gate = RLock()
 _importers: set[int] = set()

@@ -31,9 +31,9 @@ _LEVELS = {"regions", "bytes", "leases", "held_bytes", "ranges", "chunks"}
 _LEVELS |= {"mapped_bytes", "used_bytes", "pending_bytes"}
 """The counters that measure what an object holds now. They are 0 once the object has ended."""
 _REST = 20
-"""Limits the cost of tracking a group's peak.
+"""Limits the cost of tracking a group's peak size.
 
-After one reading of the group's size, the next waits for this many times that reading's duration.
+Adding up the sizes of a group's members may take at most one part in _REST of the elapsed time.
 """
 
 
@@ -79,7 +79,8 @@ class Group:
             if entry.ended and entry.inherited is None and self.members.pop(entry, False):
                 _names.pop((entry.kind, entry.name), None)
                 fields = vars(entry.read())
-                peak += fields.get("peak_bytes", 0)  # assume that the members were open together
+                # Adding the peaks assumes that these members all peaked at the same time.
+                peak += fields.get("peak_bytes", 0)
                 counts = {k: v for k, v in fields.items() if k not in _LEVELS}
                 _accumulate(self.totals, {**counts, "instances": 1})
         if self.totals and (began := time.monotonic()) >= self._next_look:
@@ -107,7 +108,7 @@ def _accumulate(totals: dict[Any, Any], more: Mapping[Any, Any]) -> None:
 _groups: dict[tuple[str, str], Group] = {}
 _names: dict[tuple[str, str], Entry] = {}
 _unnamed: dict[tuple[str, str], str] = {}
-"""The group of the objects with no name, for each kind and call stack."""
+"""Maps (kind, call stack) to the name of the group for the unnamed objects made there."""
 _numbers = {kind: itertools.count(1) for kind in KINDS}
 _collected: deque[Entry] = deque()
 _gone: dict[Group, bool] = {}
@@ -133,8 +134,8 @@ def enrol(
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name must be a str or None, not {name!r}")
     _sweep()
-    # Reports show only a registry's call stack, so the others use the faster `plain_stack`. That
-    # keeps the first `detect` quick.
+    # Reports show where a registry was made, but not a cache or a heap. For those two the faster
+    # `plain_stack` is enough, which keeps the first `detect` quick.
     made_at = call_stack() if kind == "registry" else plain_stack()
     own = name or f"{kind}-{next(_numbers[kind])}"
     group = _group(kind, name or _unnamed.setdefault((kind, made_at), own))
@@ -192,7 +193,7 @@ def _sweep() -> None:
 
 
 def _after_fork() -> None:
-    """A forked child keeps only the live caches. The parent reports everything else."""
+    """A forked child lists only the live caches in its dumps. The parent reports all the rest."""
     for key, entry in list(_names.items()):
         if entry.kind != "cache" or entry.owner() is None:
             del _names[key]

@@ -1,7 +1,8 @@
 """A re-entrant lock that a KeyboardInterrupt cannot leave locked.
 
 In `with lock:`, Python 3.14 can run a signal handler after a C `__enter__` has returned but before
-the block has begun. If the handler raises, nothing releases the lock. Earlier versions cannot.
+the block has begun. If the handler raises, nothing releases the lock. Earlier versions run no
+handler at that point, so they use the standard RLock.
 """
 
 import _thread
@@ -14,7 +15,8 @@ else:
     class RLock(_thread.RLock):  # type: ignore[misc]
         def __enter__(self) -> bool:  # type: ignore[override]
             # Python runs signal handlers after calling a C function, but not after unpacking an
-            # iterator or returning from a Python function. So `acquire` is called through `map`.
-            # `__exit__` must stay in C.
+            # iterator or returning from a Python function. Calling `acquire` through `map` thus
+            # lets no handler run between taking the lock and entering the block. Do not override
+            # `__exit__` in Python: a handler could then run before the lock is released.
             (acquired,) = map(_thread.RLock.acquire, (self,))
             return acquired

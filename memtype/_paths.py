@@ -156,7 +156,10 @@ def _shareable(info: MemInfo, view: _buffers.View) -> bool:
 
 
 def _host_side(info: MemInfo) -> bool:
-    """PINNED alone does not promise CPU access: host-NUMA VMM memory may have none."""
+    """Whether this is host memory that the CPU can access.
+
+    The type PINNED is not enough: VMM memory on a host NUMA node may have no CPU access.
+    """
     return info.type is MemType.HOST or (
         info.type is MemType.PINNED and Capability.CPU_ACCESS in (info.capabilities or _NOTHING)
     )

@@ -13,7 +13,7 @@
 typedef struct mt_unheard {
     _Atomic(struct mt_unheard *) next;
     const char *path;
-    const char *refusal; /* the reason for giving no guard on memory that could be the library's */
+    const char *refusal; /* the message for refusing a guard on memory that it may own */
 } mt_unheard;
 
 /* The head of the list of unheard libraries, or NULL. The list only grows. Each call searches the

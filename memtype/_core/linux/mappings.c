@@ -225,7 +225,8 @@ bool mt_mappings_can_query(void)
     return !ask(&query);
 }
 
-/* The inherited descriptor describes the parent. */
+/* After a fork, the inherited descriptor still shows the parent's mappings, so the child must open
+ * its own. */
 static void in_child(void)
 {
     int fd = atomic_load(&descriptor);

@@ -105,7 +105,7 @@ int mt_populate(uint64_t first, uint64_t last, bool writes)
     return madvise((void *)first, last - first + 1, advice) ? errno : 0;
 }
 
-/* An estimate, from evenly spaced pages. */
+/* Estimates how many bytes of the range are not resident, by sampling evenly spaced pages. */
 static uint64_t missing_bytes(uint64_t first, uint64_t last)
 {
     uint64_t stride = (last - first) / SAMPLES, missing = 0;
@@ -147,8 +147,9 @@ typedef struct {
     pthread_rwlock_t gate; /* locked for writing until every thread has been created */
 } job;
 
-/* Touches the end of each huge page. Linux zeroes a new huge page towards the address that faulted,
- * and zeroing upwards is fastest. MADV_COLLAPSE also needs one small page to be present. */
+/* Faults in each huge page by touching its last byte. Linux zeroes a new huge page in an order that
+ * ends at the faulting address, so this makes it zero from low to high, which is fastest. The touch
+ * also serves MADV_COLLAPSE, which needs one small page to be present. */
 static void make_huge_pages(uint64_t first, uint64_t last, bool collapse)
 {
     uint64_t page = getpagesize(), huge = page * (page / 8);
@@ -229,7 +230,8 @@ static int fault_if_missing(uint64_t first, uint64_t last, bool writes, int node
 
 int mt_prefault(uint64_t first, uint64_t last, int node)
 {
-    /* Give up after a few small mappings, and leave such a range to the driver. */
+    /* Only large mappings are faulted in here. If the range has more than a few small ones, stop
+     * looking, and let the driver fault in the rest when it pins the pages. */
     for (int small = 0; small < 4 && first < last && last - first >= MT_LARGE_RANGE - 1;) {
         mt_mapping mapping;
         int error = mt_mapping_at(first, &mapping)

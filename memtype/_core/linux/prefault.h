@@ -24,14 +24,16 @@ typedef enum {
     MT_COLLAPSING, /* for a memfd, which by default gets huge pages only by MADV_COLLAPSE */
 } mt_fault_mode;
 
-/* Faults in [first, last] on several threads. The threads use the caller's CPUs and memory policy,
- * and only the CPUs of NUMA node `node` if possible. Returns the same values as mt_populate. */
+/* Faults in [first, last] on several threads, which inherit the caller's memory policy and allowed
+ * CPUs. If some of those CPUs are on NUMA node `node`, the threads use only those. Returns the same
+ * values as mt_populate. */
 int mt_fault_in(uint64_t first, uint64_t last, mt_fault_mode mode, int node);
 
-/* mt_fault_in for memory that the program allocated. It returns at once if the range is small or
- * mostly resident. Only anonymous memory is faulted for writing, so no page of a file is copied or
- * made dirty. Returns 0 or an errno value. ENOMEM means that the pages do not fit; the caller can
- * ignore any other error, and leave the faults to the driver. */
+/* Like mt_fault_in, but for memory that the program allocated. It returns at once if the range is
+ * small or mostly resident. Only anonymous memory is faulted for writing, so no page of a file is
+ * copied or made dirty. Returns 0 or an errno value. ENOMEM means that the pages do not fit in
+ * memory. The caller can ignore any other error, since the driver will fault the pages in when it
+ * pins them. */
 int mt_prefault(uint64_t first, uint64_t last, int node);
 
 #endif

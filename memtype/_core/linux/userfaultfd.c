@@ -17,7 +17,7 @@ struct mt_watch {
     unsigned descriptor;
 };
 
-/* ---- Unregistering what no span needs. The lock is held. ---- */
+/* ---- Unregistering mappings that no span needs. Callers must hold the lock. ---- */
 
 typedef struct {
     mt_event_reader *reader;
@@ -47,8 +47,8 @@ static void release_span(mt_event_reader *self, mt_span *used)
         unregister_unused(self, gone.descriptor, gone.first, gone.last);
 }
 
-/* Unregisters the mappings that mremap has moved. A move ends the mapping's guards, so
- * mt_userfaultfd_unwatch soon calls this. */
+/* Unregisters the mappings that mremap has moved. This runs soon after a move: the move invalidates
+ * the mapping's guards, and releasing those calls mt_userfaultfd_unwatch, which calls this. */
 static void unregister_moved(mt_event_reader *self)
 {
     for (uint64_t address; mt_reader_next_move(&address);)
@@ -76,9 +76,9 @@ static long max_map_count(void)
 }
 
 /* A watched mapping no longer merges with its neighbours, and a process may have only so many
- * mappings, so watching stops at half of vm.max_map_count. Counting the mappings is slow, so they
- * are counted again only when enough watches have been added that the limit could have been
- * reached. The lock is held. */
+ * mappings. So new watches are refused once the process has used half of vm.max_map_count. Counting
+ * the mappings is slow, so they are counted again only when enough watches have been added that the
+ * limit could have been reached. The caller must hold the lock. */
 static bool has_room_for_mappings(void)
 {
     static long watches_left = 1000;
@@ -93,10 +93,10 @@ static bool has_room_for_mappings(void)
     return has_room;
 }
 
-/* If the end of the brk heap is watched, whatever brk adds becomes a separate mapping that never
- * merges with the heap. So the last page is left out: the heap grows from that page, and the new
- * part merges with the rest at the next watch. Watching only a part is safe here, because nobody
- * calls mremap on the heap. */
+/* If the last page of the brk heap were watched, whatever brk added would become a separate mapping
+ * that never merged with the heap. So that page is left unwatched, and brk simply extends it. When
+ * the heap is next watched, the added pages are watched too, and merge with the rest. Watching only
+ * part of a mapping can make mremap fail, but nobody calls mremap on the heap. */
 static uint64_t last_to_register(const mt_mapping *mapping, uint64_t address)
 {
     uint64_t page_size = (uint64_t)getpagesize();
@@ -107,8 +107,8 @@ static uint64_t last_to_register(const mt_mapping *mapping, uint64_t address)
 }
 
 /* An inaccessible mapping just above may be reserved for this mapping to grow into, so the
- * reservation is watched too. Otherwise pages committed there would never merge with this mapping,
- * and an mremap across both would fail. */
+ * reservation is watched too. Otherwise, pages that the program later made accessible there would
+ * never merge with this mapping, and an mremap across both would fail. */
 static uint64_t last_of_reservation(const mt_mapping *mapping)
 {
     mt_mapping next;
@@ -137,7 +137,7 @@ static const char *explain(mt_event_reader *self, int error)
     }
 }
 
-/* The lock is held. On failure, the watch holds no span. */
+/* The caller must hold the lock. On failure, the watch holds no span. */
 static const char *register_mapping(struct mt_watch *watch, const mt_mapping *mapping,
                                     uint64_t address, uint64_t reserved_last)
 {
@@ -206,7 +206,9 @@ static bool settle(mt_event_reader *self, unsigned descriptor, uint64_t patience
                                          self->descriptors.each[descriptor].own_page, patience_ns);
     if (error && error != EAGAIN)
         mt_reader_stop_if_closed(self);
-    return !error && !self->stopped; /* the descriptor's number may now belong to a newer reader */
+    /* If this reader has stopped, a newer reader may have reused the descriptor's number, and then
+     * the call's success proves nothing. */
+    return !error && !self->stopped;
 }
 
 bool mt_userfaultfd_settle(const struct mt_watch *watch, bool patient)
@@ -242,7 +244,8 @@ const char *mt_userfaultfd_cover(const mt_mapping *mapping, uint64_t address)
     return covering ? NULL : STOPPED;
 }
 
-/* The lock is held. Goes through the spans that overlap a range. */
+/* Ends the use that mt_userfaultfd_cover added to each span that overlaps the range. The caller
+ * must hold the lock. */
 static void uncover_range(mt_event_reader *self, uint64_t first, uint64_t last)
 {
     mt_span *found = mt_spans_find(&self->spans, first, last);

@@ -144,8 +144,8 @@ void mt_descriptors_abandon(mt_descriptors *set)
     mt_descriptors_unmap(set);
 }
 
-/* The first and last pages are inaccessible, so that our pages do not merge with anyone else's
- * mapping. */
+/* `own_pages` has one page for each descriptor, and an inaccessible page at each end. Those two
+ * keep the descriptors' pages from merging with anyone else's mapping. */
 int mt_descriptors_open(mt_descriptors *set, int count)
 {
     for (int i = 0; i < DESCRIPTORS; i++)

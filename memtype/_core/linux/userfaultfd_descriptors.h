@@ -10,7 +10,7 @@
 typedef struct {
     struct {
         int fd;
-        uint64_t inode;    /* the program may close the descriptor and reuse its number */
+        uint64_t inode;    /* to detect that the program closed `fd` and reused its number */
         uint64_t own_page; /* a page that is always watched, for mt_userfaultfd_settle */
         _Atomic bool used; /* whether it has watched anything besides `own_page` */
     } each[MT_USERFAULTFD_DESCRIPTORS];
@@ -24,7 +24,8 @@ void mt_descriptors_close(const mt_descriptors *set); /* closes those that are s
 void mt_descriptors_unmap(const mt_descriptors *set);
 bool mt_descriptors_are_ours(const mt_descriptors *set); /* the program has closed none */
 
-/* Registers the range with the descriptor that already watches it, or else with `*descriptor`. */
+/* Registers the range with descriptor number `*descriptor`. If another of our descriptors already
+ * watches the range, it uses that one instead, and stores its number in `*descriptor`. */
 int mt_descriptors_register(mt_descriptors *set, unsigned *descriptor, uint64_t first,
                             uint64_t last);
 void mt_descriptors_unregister(mt_descriptors *set, unsigned descriptor, const mt_mapping *mapping);

@@ -63,7 +63,8 @@ bool mt_userfaultfd_may_be_discarding(mt_range pages, mt_range in_use)
         __auto_type slot = &discards[number % DISCARDS];
         mt_range range = {slot->start, slot->end};
         bool is_recent = slot->time + LONGEST_DISCARD > now;
-        if (discards_noted - number >= DISCARDS) /* the slot has been used again */
+        /* If a newer madvise has overwritten this slot, the old range is lost: assume the worst. */
+        if (discards_noted - number >= DISCARDS)
             return true;
         if (!is_recent)
             break;
@@ -75,8 +76,9 @@ bool mt_userfaultfd_may_be_discarding(mt_range pages, mt_range in_use)
 
 /* ---- Events ---- */
 
-/* Clear the marks before publishing. If the ring overwrites this event, a cache uses the missing
- * marks to find which pages changed. */
+/* Clears the pages' marks, and only then writes the event to the ring. If the ring wraps and
+ * overwrites the event before a cache reads it, the cache finds the changed pages by their cleared
+ * marks. */
 static void report(unsigned kind, uint64_t address, uint64_t nbytes)
 {
     mt_marks_clear(1u << MT_MARK_USERFAULTFD, (mt_range){address, address + nbytes});
@@ -121,8 +123,9 @@ typedef struct {
 static bool unregister_regardless(const mt_mapping *mapping, void *context)
 {
     unregistering *with = context;
-    /* The mapping may extend into other spans. End its guards before the watch goes, so that no
-     * unmap is missed in between. */
+    /* The mapping may extend into other spans, so report all of it as changed, which invalidates
+     * every guard on it. Do that before unregistering it, or a guard could miss an unmap in
+     * between. */
     begin_reporting();
     report(MT_CHANGED, mapping->first, mapping->last - mapping->first + 1);
     end_reporting();
@@ -148,7 +151,9 @@ static void limit_seams(mt_event_reader *self, uint64_t unmapped)
 
 static void publish(const struct uffd_msg *message)
 {
-    if (message->event == UFFD_EVENT_REMAP) { /* MREMAP_DONTUNMAP raises no other event */
+    /* Report a move as a free of the old range, because with MREMAP_DONTUNMAP no unmap event
+     * follows. */
+    if (message->event == UFFD_EVENT_REMAP) {
         moved_to[moves_noted % MOVES] = message->arg.remap.to;
         moves_noted++;
         report(MT_FREED, message->arg.remap.from, message->arg.remap.len);
@@ -163,7 +168,9 @@ static void publish(const struct uffd_msg *message)
 static void read_events(mt_event_reader *self, int fd)
 {
     struct uffd_msg messages[32];
-    begin_reporting(); /* munmap returns once its event is read, not once it is published */
+    /* The program's munmap returns as soon as we read its event, before the event is in the ring.
+     * So caches must start waiting before the read. */
+    begin_reporting();
     ssize_t count = read(fd, messages, sizeof messages) / (ssize_t)sizeof *messages;
     for (ssize_t i = 0; i < count; i++)
         publish(&messages[i]);

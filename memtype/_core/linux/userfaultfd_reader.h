@@ -1,4 +1,5 @@
-/* The reader: the thread that reads the userfaultfd descriptors and publishes their events. */
+/* The reader: the thread that reads the userfaultfd descriptors, and writes their events to the
+ * ring (events.h). */
 #ifndef MT_USERFAULTFD_READER_H
 #define MT_USERFAULTFD_READER_H
 
@@ -43,8 +44,9 @@ mt_event_reader *mt_running_reader(void); /* or NULL */
  * needs them. Returns whether the reader is stopped. */
 bool mt_reader_stop_if_closed(mt_event_reader *self);
 
-/* Lock held. The kernel goes on watching a mapping that mremap has moved. This gives the new
- * address of the next such mapping, or returns false if there is none. */
+/* When mremap moves a watched mapping, the kernel goes on watching it at its new address. Each call
+ * gives the new address from one such move, oldest first, or returns false if none is left. The
+ * caller must hold the lock. */
 bool mt_reader_next_move(uint64_t *address);
 
 #endif

@@ -1,5 +1,5 @@
-/* Which addresses the userfaultfd source must keep watching. The caller holds one lock over all
- * calls.
+/* Which addresses the userfaultfd source must keep watching. Callers must hold mt_userfaultfd_lock
+ * for every call.
  *
  * A span is a range that some watches rely on. Spans never overlap: where a new mapping reaches
  * into several, those spans are joined, and the joined span lasts until the last of their uses
@@ -11,13 +11,14 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* mt_userfaultfd_settle waits for every unmap on a watch's descriptor. With spans spread over
- * several descriptors, a busy malloc arena does not hold up hits on other memory. */
+/* A hit may call mt_userfaultfd_settle, which waits for every unmap on the watch's descriptor, even
+ * one of unrelated memory. So spans are spread over several descriptors, and a busy malloc arena
+ * holds up only the hits that share its descriptor. */
 #define MT_USERFAULTFD_DESCRIPTORS 8
 
 typedef struct mt_span {
     uint64_t first, last;
-    unsigned descriptor; /* the descriptor to try first */
+    unsigned descriptor; /* the one to try first when registering a mapping in this span */
     size_t uses;
     bool covers_answers; /* whether `detect` relies on the span; that counts as one use */
     /* Set once this span is merged into another. This span then counts as one use of the other. */
@@ -33,7 +34,8 @@ typedef struct {
 /* Some span that overlaps the range, or NULL. It calls no allocator. */
 mt_span *mt_spans_find(const mt_spans *spans, uint64_t first, uint64_t last);
 
-/* Gives a span over the range, with one more use. NULL if there is no memory. */
+/* Returns a span that covers the range, and adds one use to it. It makes, extends or joins spans as
+ * needed. Returns NULL if there is no memory. */
 mt_span *mt_spans_use(mt_spans *spans, uint64_t first, uint64_t last);
 
 /* Ends one use. If that takes a span out of the set, returns true with a copy of it in `gone`. */

@@ -48,7 +48,8 @@ static int detect_in_python(mt_cache *cache, uint64_t first, uint64_t last, memt
     return MEMTYPE_OK;
 }
 
-/* Saving the thread's recent answer costs as much as a hit, so only every 256th hit does it. */
+/* Each thread saves one recent answer in its lane (mt_recent). Saving an answer costs as much as a
+ * hit, so only every 256th hit saves one. */
 mt_inline bool is_time_to_note(_Atomic uint64_t *hits)
 {
     return mt_unlikely(!(uint8_t)mt_load(*hits));
@@ -81,35 +82,38 @@ static __attribute__((noinline)) int detect_in_full(mt_cache *cache, uint64_t ad
     return answer(&entry, out);
 }
 
-/* Returns the hit counter for this value. That is usually the counter of the thread's recent
- * answer, and then the saved pointer is returned instead of one computed from the entry. The reason
- * is that many clouds turn speculative store bypass off. There, a store whose address depends on
- * the entry would hold up every later load until the entry has been read. */
+/* Returns the hit counter for this value. Usually that is the counter that lane->recent already
+ * points to. In that case this returns the saved pointer, and not the equal one computed from
+ * `value`, so that the CPU knows the counter's address before it has read the entry. That matters
+ * because many clouds turn speculative store bypass off, and then a store with an unknown address
+ * holds up every later load. */
 mt_inline _Atomic uint64_t *counter_for(mt_lane *lane, uint64_t value)
 {
     _Atomic uint64_t *count = &lane->counts[MT_TALLY(value)], *usual = lane->recent.count;
     uintptr_t hidden = (uintptr_t)usual;
     __asm__("" : "+r"(hidden)); /* hides from gcc that the two are equal, or it would use `count` */
     if (mt_unlikely(hidden != (uintptr_t)count)) {
-        __asm__ volatile(""); /* a branch, not a conditional move */
+        __asm__ volatile(""); /* forces a branch: a conditional move would wait for `count` */
         return count;
     }
     return usual;
 }
 
-/* The caller must read the record's version again afterwards. */
+/* Whether an entry with this value is known to be valid without asking a driver or the kernel. The
+ * entry may go during the call, so the caller must test the record's version afterwards. */
 mt_inline bool is_plainly_true(mt_cache *cache, uint64_t address, uint64_t value)
 {
-    /* A GPU's answer has the most to test, so it gets the path with no jump. */
+    /* A GPU's entry needs the most tests. To make up for that, its case is marked as likely, so
+     * that the compiler lays it out with no jump. */
     if (mt_likely(MT_TRUST(value) == MT_CHECKED))
         return mt_is_current_epoch(cache, MT_CHECKED_IN(value)) && mt_cache_is_up_to_date(cache);
     return MT_TRUST(value) == MT_RECORDED ||
            mt_needs_no_check(cache, address, MT_BARE_ADDRESS, value);
 }
 
-/* Tries for a hit in one front table. It does the work of mt_table_read and mt_cache_plainly_true,
- * but tests the record's version only once.
- */
+/* Tries for a hit in one front table. It does the work of mt_table_read and mt_cache_plainly_true.
+ * Each of those ends by testing that the record's version is unchanged. Here one test at the end
+ * serves for both. */
 mt_inline int detect_in_front(mt_cache *cache, uint64_t address, uint64_t nbytes, memtype_info *out,
                               mt_lane *lane, unsigned level)
 {
@@ -145,8 +149,9 @@ static __attribute__((noinline)) int detect_in_fronts(mt_cache *cache, uint64_t 
                             : detect_in_front(cache, address, nbytes, out, lane, 2);
 }
 
-/* A thread that keeps asking about one range gets its saved recent answer. Everything else is in
- * other functions, so that this function needs no stack frame. */
+/* If the range lies in the answer that this thread saved (mt_recent), and that answer is still
+ * valid, returns it with no search. All other cases are in other functions, so that this one needs
+ * no stack frame. */
 static int api_detect(mt_cache *cache, uint64_t address, uint64_t nbytes, memtype_info *out)
 {
     mt_lane *lane = mt_own_lane(&cache->counters);

@@ -14,7 +14,8 @@
 
 #define MT_METHOD(function) ((PyCFunction)(void (*)(void))(function))
 
-/* detect.c: the base of Cache. */
+/* detect.c */
+/* The C base class of memtype.Cache. */
 typedef struct {
     PyObject_HEAD
     Table *table;
@@ -22,12 +23,13 @@ typedef struct {
 
 extern PyType_Spec mt_detector_spec;
 extern PyMethodDef mt_detect_functions[];
-Detector *mt_detector(PyObject *cache); /* borrowed; pass NULL to get the default cache */
+/* Returns a borrowed reference to `cache`, or to the default cache if `cache` is NULL. */
+Detector *mt_detector(PyObject *cache);
 PyObject *mt_unchecked_hint(mt_cache *cache, PyObject *hint); /* as in mt_services */
 
-/* gil.c. mt_enter_python fails once Python has begun to exit. */
+/* gil.c */
 extern PyMethodDef mt_gil_functions[];
-bool mt_enter_python(mt_gil *gil);
+bool mt_enter_python(mt_gil *gil); /* takes the GIL; fails once Python has begun to exit */
 void mt_leave_python(mt_gil gil);
 
 /* slow_path.c */
@@ -43,9 +45,9 @@ int mt_detect_in_python(mt_cache *cache, uint64_t first, uint64_t last, mt_addre
 extern PyType_Spec mt_guard_spec;
 mt_guard *mt_guard_of(PyObject *object);
 
-/* buffers.c. mt_locate returns false, with no exception set, if the buffer is invalid or only
- * Python can read it. */
+/* buffers.c */
 extern PyMethodDef mt_buffer_functions[], mt_waiting_functions[];
+/* Returns false, with no exception set, if the buffer is invalid or only Python can read it. */
 bool mt_locate(PyObject *buffer, uint64_t *address, uint64_t *nbytes);
 int mt_view(PyObject *buffer, memtype_view *out);
 

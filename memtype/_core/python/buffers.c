@@ -161,7 +161,8 @@ bool mt_span_of(PyObject *object, uint64_t *address, uint64_t *nbytes)
     return span_of(object, &route, address, nbytes);
 }
 
-/* Views. A view is checked against its base object, which can be of any type. */
+/* Views. A view's base object can be of any type, and may have been resized since the view was
+ * made. So we check that the view still lies in the memory that its base owns. */
 
 /* Follows a chain of arrays and memoryviews to its base object, and finds the memory that the base
  * owns now. With MT_NEED_SPAN it follows only the links that are very cheap to follow. */
@@ -176,7 +177,8 @@ static bool base_range(PyObject *base, mt_need need, mt_range *out)
             if (!mt_is_view(array))
                 return mt_owned_range(array, out);
             base = array->base;
-        } else if (read == mt_read_fixed_export) { /* numpy holds the object, but no export */
+        } else if (read == mt_read_fixed_export) {
+            /* numpy holds such a base without an export, so the base may have been resized. */
             return mt_span_of(base, &out->start, &out->size);
         } else if (need == MT_NEED_SPAN) {
             return true;
@@ -216,8 +218,9 @@ static bool read_export(PyObject *object, const mt_route *route, mt_need need, m
 
 /* Any object */
 
-/* For a copy-on-write tensor this gives the range of the whole storage, so that torch makes no
- * copy. The storage is one allocation, so its memory type is the tensor's too. */
+/* Asking torch for the data pointer of a copy-on-write tensor would make it copy the tensor. So for
+ * such a tensor this gives the range of the whole storage instead. The storage is one allocation,
+ * so its memory type is the tensor's too. */
 bool mt_locate(PyObject *object, uint64_t *address, uint64_t *nbytes)
 {
     mt_route route = route_of(object);
@@ -274,7 +277,8 @@ bool mt_buffer_whole(PyObject *owner, mt_range *out)
     return read && out->size != MT_ANYWHERE.size;
 }
 
-/* If the object can no longer be read, it counts as having left the memory. */
+/* mt_buffer_in_place for an owner that is a pair. An object that can no longer be read gives 0, as
+ * if it had moved. */
 static int points_at(PyObject *object, PyObject *storage, mt_range bytes, bool is_part)
 {
     mt_array now;

@@ -7,8 +7,9 @@
 
 #include "memtype.h"
 
-/* view.owner keeps the memory alive. If the object can be pointed at other memory, as by
- * `tensor.data = new`, the owner is a pair: what holds the memory, and the object. */
+/* view.owner keeps the memory alive. Some objects can be pointed at other memory, as by
+ * `tensor.data = new`. For those, the owner is a pair. Its first item holds the memory (a tensor's
+ * storage), and its second is the object itself. */
 typedef struct {
     memtype_view view; /* part of the public ABI, so no field can be added to it */
     unsigned flags;
@@ -19,11 +20,13 @@ typedef struct {
     uint64_t start, size;
 } mt_range;
 
-/* memtype._buffers.description.Flag repeats the flags that Python sets. */
+/* The values of mt_buffer.flags. Keep memtype._buffers.description.Flag in step with them. */
 enum {
-    MT_NOT_VALUES = 1,  /* a conjugate or negative bit, a mask, or pointers to objects */
+    /* The raw bytes are not the array's values: the array is lazily conjugated or negated, has a
+     * mask, or holds pointers to objects. */
+    MT_NOT_VALUES = 1,
     MT_CAN_MOVE = 2,    /* the object can move to other memory while view.owner is held */
-    MT_HAS_CONTEXT = 4, /* View.context is set: the memory must be detected through the object */
+    MT_HAS_CONTEXT = 4, /* it has a SYCL context, so pass `detect` the object, not its address */
     MT_NOT_DENSE = 8,   /* the elements leave gaps, or share bytes */
     MT_PERMUTED = 16,   /* dense, but transposed or reversed */
 
@@ -31,7 +34,7 @@ enum {
      * treated like a bare address. */
     MT_ON_TORCH_STREAM = 32,
     MT_ON_CUPY_STREAM = 64,
-    MT_NAMES_ITS_WORK = 128, /* Python asks the object what to wait for */
+    MT_NAMES_ITS_WORK = 128, /* to learn what to wait for, call `own_work` in Python */
 
     /* The combinations that get a buffer refused. memtype.support.caveat explains them to the
      * user. */
@@ -42,13 +45,14 @@ enum {
 /* Returns 0, or -1 with an exception that names the cause and the remedy. It never waits. */
 int mt_buffer_read(PyObject *object, mt_buffer *out);
 
-/* Takes a view.owner, and finds all the memory of the view's base object. Returns false, perhaps
- * with an exception set, if only Python can find that memory. */
+/* Given a view.owner, finds the whole range of the base object that the view was cut from. Returns
+ * false, perhaps with an exception set, if only Python can find that range. */
 bool mt_buffer_whole(PyObject *owner, mt_range *out);
 
-/* Takes the view.owner of an MT_CAN_MOVE buffer. Returns 1 if the object still has the given bytes,
- * 0 if not, and -1 on an error. Unless `is_part` says that the bytes were only part of the object,
- * an object that has grown also gives 0. The call may run Python code. */
+/* Given the view.owner of an MT_CAN_MOVE buffer, returns 1 if the object still has the given bytes,
+ * 0 if not, and -1 on an error. `is_part` says that those bytes were only part of the object. If it
+ * is false and the owner is a pair, an object that has grown gives 0 too. The call may run Python
+ * code. */
 int mt_buffer_in_place(PyObject *owner, uint64_t address, uint64_t nbytes, bool is_part);
 
 /* If `object` is a result of memtype.segments, returns the buffer that it describes. The pointer is

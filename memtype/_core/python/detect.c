@@ -26,7 +26,8 @@ static PyObject *info_for(Table *table, mt_answer answer)
     if (memo->info && memo->answer.base == answer.base && memo->answer.size == answer.size &&
         memo->answer.kind == answer.kind)
         return Py_NewRef(memo->info);
-    /* Make the MemInfo first, since that may run Python and so let other threads run. */
+    /* Make the MemInfo before changing the memo. Making it may run Python, and so let other threads
+     * use the memo. */
     PyObject *info = mt_info_of(&answer);
     PyObject *old = memo->info;
     memo->answer = answer;
@@ -42,7 +43,8 @@ static uint64_t own_miss_time(Table *table)
     for (unsigned tries = 0; tries < MT_LANES; tries++) {
         mt_lane *lane = &table->cache->counters.lanes[(mt_home_lane(thread) + tries) % MT_LANES];
         uintptr_t owner = mt_load(lane->owner);
-        /* A thread takes the first free lane at or after its home lane. */
+        /* A thread takes the first free lane at or after its home lane. So if we reach a free lane,
+         * this thread has none. */
         if (owner == thread || !owner)
             return owner ? mt_load(lane->counts[MT_MISS_NANOSECONDS]) : 0;
     }
@@ -53,7 +55,7 @@ static bool report_miss(Table *table, uint64_t took)
 {
     PyObject *result = took ? PyObject_CallFunction(table->on_miss, "d", (double)took / 1e9) : NULL;
     Py_XDECREF(result);
-    return !took || result; /* no time was added if every part of the range was a hit */
+    return !took || result; /* `took` is 0 if every part of the range was a hit after all */
 }
 
 static PyObject *miss(Detector *self, uint64_t first, uint64_t last, mt_address_from from,

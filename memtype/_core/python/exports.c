@@ -41,9 +41,10 @@ PyObject *mt_exporter(PyObject *owner)
     return Py_IS_TYPE(owner, export_type) ? ((Export *)owner)->view.obj ?: owner : owner;
 }
 
-/* Before 3.13, CPython crashes if it collects a memoryview that is exported. So for a memoryview we
- * hold a second memoryview, which keeps the memory without an export. Another object may forward
- * the buffer request to a memoryview of its own. We hide that export from the garbage collector. */
+/* Before 3.13, CPython crashes if the garbage collector clears a memoryview that has an export. Two
+ * cases could lead to that. If `object` is a memoryview, we hold no export, but a second
+ * memoryview, which keeps the memory alive just as well. If `object` forwards our request to a
+ * memoryview of its own, we do hold the export, but hide that memoryview from the collector. */
 static bool take_export(Export *self, PyObject *object, int request)
 {
     bool is_view = PyMemoryView_Check(object);
@@ -81,7 +82,8 @@ static const Py_buffer *export(PyObject *object, int request, mt_array *out)
     return NULL;
 }
 
-/* bytes, bytearray, mmap and array: they hold plain values, and stay put while exported. */
+/* Reads bytes, bytearray, mmap and array. These never hold Python objects, and their memory cannot
+ * move while it is exported. */
 bool mt_read_fixed_export(PyObject *object, const mt_route *Py_UNUSED(route),
                           mt_need Py_UNUSED(need), mt_array *out)
 {
@@ -147,8 +149,9 @@ PyObject *mt_export_buffer(PyObject *Py_UNUSED(module), PyObject *object)
     }
     if (!view)
         return NULL;
-    if (!view->strides && view->ndim &&
-        view->shape) { /* ctypes gives no strides, and its resize() leaves the old shape in place */
+    /* ctypes gives a shape but no strides. Its resize() does not update the shape, so use the shape
+     * only if it matches the length. */
+    if (!view->strides && view->ndim && view->shape) {
         mt_layout shaped = {(uintptr_t)view->buf, (uint64_t)view->itemsize, view->ndim,
                             .shape = view->shape};
         uint64_t address, nbytes;
@@ -161,7 +164,7 @@ PyObject *mt_export_buffer(PyObject *Py_UNUSED(module), PyObject *object)
                          PyBool_FromLong(has_objects(view->format)));
 }
 
-/* (layout, readonly, (type code, bits, lanes), device type, device) */
+/* Returns (layout, readonly, (type code, bits, lanes), device type, device). */
 PyObject *mt_export_dlpack(PyObject *Py_UNUSED(module), PyObject *capsule)
 {
     const dl_tensor *tensor;

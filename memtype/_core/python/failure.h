@@ -76,8 +76,8 @@ static inline int mt_fail(void)
     PyObject *meanwhile = mt_fetch_error();
     Py_XDECREF(message);
     Py_XDECREF(name);
-    /* Do this last. Making the message can run Python code, which would raise an exception that had
-     * been put off. */
+    /* Put exceptions off only after the message is made. Making it can run Python code, and an
+     * exception that was already put off would be raised there instead of in the program. */
     mt_drop_or_put_off(value);
     mt_drop_or_put_off(meanwhile);
     return MEMTYPE_FAILED;

@@ -87,8 +87,9 @@ static bool read_jax_size(PyObject *array, mt_array *out, int *ndim)
     return read;
 }
 
-/* Tests the layout's text, in which XLA lists the dimensions from minor to major. That takes a
- * tenth of the time of reading array.format. For any other layout, Python reads array.format. */
+/* Compares the layout's text with that of a row-major layout. (XLA lists the dimensions from minor
+ * to major.) That takes a tenth of the time of reading array.format. If the text differs, the array
+ * is left to Python, which does read array.format. */
 static bool is_row_major(PyObject *array, int ndim)
 {
     static const char *const row_major[] = {"{1,0}", "{2,1,0}", "{3,2,1,0}", "{4,3,2,1,0}"};

@@ -46,8 +46,9 @@ void mt_leave_python(mt_gil gil)
     atomic_fetch_sub(&inside, 1);
 }
 
-/* The limited API cannot ask whether this thread has the GIL. `running_thread` returns the state of
- * the thread that is running Python, which before 3.12 may be another thread. */
+/* The limited API cannot ask whether this thread has the GIL, so this function is found with dlsym.
+ * It returns the state of the thread that is running Python. Before 3.12 that may be another
+ * thread, so release_if_held compares the result with this thread's own state. */
 static PyThreadState *(*running_thread)(void);
 
 static void *release_if_held(void)

@@ -9,8 +9,8 @@ static PyObject *hooks_objection(PyObject *Py_UNUSED(module), PyObject *Py_UNUSE
 }
 
 /* Returns True once the hooks work, and False if the caller should try again later. Raises
- * BlockingIOError if the hooks are refused only while libc's code is writable, and RuntimeError for
- * any other refusal. */
+ * BlockingIOError if another library has left libc's code writable, which may or may not last.
+ * Raises RuntimeError if the hooks cannot be installed for any other reason. */
 static PyObject *hooks_install(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing))
 {
     char reason[MT_REASON_SIZE];

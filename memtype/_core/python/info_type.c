@@ -38,7 +38,7 @@ PyObject *mt_info_at(PyObject *self, uint64_t base, uint64_t size)
 PyObject *mt_info_of(const mt_answer *answer)
 {
     mt_kind *kind = &mt_kinds[answer->kind];
-    if (!kind->object) { /* so far only C has recorded this kind */
+    if (!kind->object) { /* no MemInfo has been made for this kind (cache/kinds.h) yet */
         const memtype_info *c = &kind->info;
         PyObject *convert = mt_provided("from_codes");
         PyObject *object =
@@ -115,8 +115,8 @@ static PyObject *info_at(Info *info, PyObject *const *args, Py_ssize_t count)
 {
     if (count != 2)
         return PyErr_Format(PyExc_TypeError, "_at() takes a base and a size");
-    /* Intern the kind first, so that every copy of a driver's template inherits the kind's
-     * number. */
+    /* A driver makes many answers by copying one MemInfo with new bounds. Look up the number of its
+     * kind (cache/kinds.h) before copying, so that every copy inherits the number. */
     if (!mt_info_kind((PyObject *)info))
         return NULL;
     return with_bounds(info, args[0], args[1], info->fields[INFO_REASON]);

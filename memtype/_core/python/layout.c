@@ -51,8 +51,8 @@ static bool is_in_c_order(const mt_layout *at)
     return true;
 }
 
-/* Whether the dimensions, in some order, leave no gaps. Each stride must then be the total size of
- * the dimensions with smaller strides. */
+/* Whether the dimensions, in some order, leave no gaps. That is so if each stride equals the item
+ * size times the lengths of all the dimensions with smaller strides. */
 static bool is_dense(const mt_layout *at)
 {
     uint64_t todo = 0, covered = at->itemsize;

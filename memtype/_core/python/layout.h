@@ -14,7 +14,8 @@ typedef struct {
     int64_t stride_unit;            /* in bytes */
 } mt_layout;
 
-/* Room for a layout's shape and strides, where the array does not keep them as C numbers. */
+/* Storage for a layout's shape and strides, for when the layout cannot point at C arrays in the
+ * object itself. */
 typedef struct {
     int64_t shape[MT_MAX_DIMENSIONS], strides[MT_MAX_DIMENSIONS];
 } mt_dimensions;

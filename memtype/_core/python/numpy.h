@@ -1,5 +1,5 @@
 /* The reader of numpy's arrays. It reads an array's C fields directly, at a third of the cost of
- * the buffer protocol. The time saved pays for checking a view against its base array. */
+ * the buffer protocol. That leaves time to check that a view still lies inside its base array. */
 #ifndef MT_NUMPY_H
 #define MT_NUMPY_H
 
@@ -21,13 +21,15 @@ typedef struct {
 #define WRITEABLE 0x400u
 #define WARNS_ON_WRITE 0x80000000u /* numpy exports such an array as read-only */
 
-/* A base alone does not make a view: a write-back copy has a base, but owns its data. */
+/* An array with a base is not always a view. A temporary copy made with WRITEBACKIFCOPY has the
+ * original as its base, but owns its data. */
 mt_inline bool mt_is_view(const ndarray *array)
 {
     return array->base && !(array->flags & OWNS_DATA);
 }
 
-/* An array that owns its data has no gaps, whatever its strides. */
+/* If the array owns its data, sets *out to that memory. Such an array has no gaps, so the size
+ * follows from the shape, and the strides can be ignored. */
 mt_inline bool mt_owned_range(const ndarray *array, mt_range *out)
 {
     if (!(array->flags & OWNS_DATA))

@@ -32,13 +32,16 @@ typedef bool mt_reader(PyObject *object, const mt_route *route, mt_need need, mt
 struct mt_route {
     PyTypeObject *type;
     mt_reader *read;   /* NULL if only Python can read the type */
-    bool plain_export; /* the buffer protocol alone gives the span */
+    bool plain_export; /* the buffer protocol is enough to find the address and length */
     int (*describe_tensor)(void *object, dl_tensor *out);
-    PyCFunction get_storage; /* set for a plain tensor, even if only Python can read it */
+    /* torch's untyped_storage method, unless the type overrides it. It may be set even if only
+     * Python can read the tensor. */
+    PyCFunction get_storage;
 };
 
-/* buffers.c. mt_array_read reads an object with its type's reader, or else in Python. On failure it
- * returns false with an exception set. */
+/* buffers.c */
+/* Reads an object with its type's reader, or else in Python. On failure it returns false with an
+ * exception set. */
 bool mt_array_read(PyObject *object, mt_need need, mt_array *out);
 mt_route mt_route_of(PyObject *object);
 bool mt_measure_description(PyObject *description, mt_array *out); /* takes a Description */
@@ -47,7 +50,8 @@ bool mt_span_of(PyObject *object, uint64_t *address, uint64_t *nbytes);
 
 /* exports.c: the buffer protocol and DLPack */
 mt_reader mt_read_fixed_export, mt_read_export;
-/* Borrowed: the object whose memory a view.owner holds. For a tensor that is its storage. */
+/* Given a view.owner, returns a borrowed reference to the object that the memory belongs to. For a
+ * tensor, that object is its storage. */
 PyObject *mt_exporter(PyObject *owner);
 PyObject *mt_export_buffer(PyObject *module, PyObject *object);
 PyObject *mt_export_dlpack(PyObject *module, PyObject *capsule);
@@ -62,11 +66,13 @@ const dl_exchange *mt_exchange_in(PyObject *table); /* NULL, with no exception, 
 /* If the tensor is copy-on-write, finds its storage's memory without causing the copy. For other
  * tensors it returns false, perhaps with an exception set. */
 bool mt_copy_on_write_range(PyObject *tensor, const mt_route *route, mt_range *out);
-/* Reads the span of a tensor, provided that the tensor still lies in `storage`, which comes from a
- * view.owner. That saves asking the tensor for its storage. In any other case the function returns
- * false, as a reader does. */
+/* Reads a tensor's address and length again. `storage` is the one saved in the tensor's view.owner,
+ * which saves asking the tensor for it. Returns false, as a reader does, if the object is not a
+ * tensor or no longer lies in that storage. */
 bool mt_read_torch_again(PyObject *object, const mt_route *route, PyObject *storage, mt_array *out);
-bool mt_exported_tensor_has_moved(PyObject *capsule); /* takes the base of any numpy array */
+/* Whether `capsule` is a torch export from numpy.from_dlpack whose tensor has since moved to other
+ * memory. It is safe to pass the base of any numpy array. */
+bool mt_exported_tensor_has_moved(PyObject *capsule);
 bool mt_is_torch_storage(PyObject *object);
 bool mt_storage_range(PyObject *storage, mt_range *out);
 
@@ -83,8 +89,8 @@ mt_inline bool mt_may_ask_python(void)
     return true;
 }
 
-/* If a view.owner is a pair (buffers.h), returns its object as a borrowed reference. Otherwise
- * NULL. */
+/* If a view.owner is a pair (buffers.h), returns the second item, the user's object, as a borrowed
+ * reference. Otherwise returns NULL. */
 mt_inline PyObject *mt_followed(PyObject *owner)
 {
     return PyTuple_CheckExact(owner) && Py_SIZE(owner) == 2 ? PyTuple_GetItem(owner, 1) : NULL;

@@ -163,7 +163,8 @@ static PyType_Spec spec = {
     "memtype._core.Segments", sizeof(Segments), 0,
     Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
 
-/* Refuses a buffer whose bytes are not its values. For JAX, waits until the values are computed. */
+/* Raises an error if the raw bytes are not the array's values (MT_NOT_VALUES). For JAX, waits until
+ * the values are computed. */
 static bool await_values(PyObject *object, unsigned flags)
 {
     if (mt_likely(!(flags & (MT_NOT_VALUES | MT_NAMES_ITS_WORK))))

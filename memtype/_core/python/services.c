@@ -10,8 +10,10 @@ static uint64_t sync_for_guards(mt_cache *cache)
     return count;
 }
 
-/* The address counts as held, because whoever registers memory must hold that memory. The guard
- * that is made next queries the mapping in any case. */
+/* Finds the type of the memory that a registry is about to register. It passes MT_HELD_ADDRESS, so
+ * the cache does not ask the kernel whether the address is still mapped. That is safe because
+ * whoever registers memory must keep it mapped. Besides, the registry next takes a guard, which
+ * does query the mapping. */
 static int identify(mt_cache *cache, uint64_t first, uint64_t last, mt_answer *out,
                     PyObject **error)
 {

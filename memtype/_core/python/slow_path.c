@@ -1,4 +1,5 @@
-/* The steps of a miss or a guard for which C calls the methods of Cache. */
+/* Some steps of answering a miss or making a guard need Python. These functions do those steps by
+ * calling methods of Cache. */
 #include "binding.h"
 #include "failure.h"
 #include "readers.h"

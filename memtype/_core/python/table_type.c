@@ -10,7 +10,8 @@
 
 PyObject *mt_memo_make(Table *self, const mt_entry *entry)
 {
-    /* Make the MemInfo first, since that may run Python and so let other threads run. */
+    /* Make the MemInfo before touching `memos`. Making it may run Python, and so let other threads
+     * change `memos`. */
     PyObject *info = mt_info_from(entry);
     if (!info)
         return NULL;
@@ -378,8 +379,8 @@ static PyObject *table_set_host_checks(Table *self, PyObject *args)
     int miss_in_c;
     if (!PyArg_ParseTuple(args, "IpI", &drivers, &miss_in_c, &by_signature))
         return NULL;
-    /* Turn misses in C off while the drivers change. Such a miss must never see a set of drivers
-     * that needs Python. */
+    /* Clear `miss_in_c` while the set of drivers changes. Otherwise C could answer a miss by itself
+     * with a set that includes a driver that needs Python. */
     mt_store(self->cache->host.miss_in_c, false);
     mt_store(self->cache->asked_of_host, drivers);
     mt_store(self->cache->signatures.drivers, by_signature);
@@ -452,8 +453,9 @@ static PyObject *table_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
     return (PyObject *)self;
 }
 
-/* There is no tp_clear. The stamp functions must outlive the table, and the collector can break a
- * cycle through a stamp function at some other object. */
+/* There is no tp_clear, because the stamp functions must outlive the table. A reference cycle
+ * through a stamp function is still collected, since the collector can clear another object in the
+ * cycle. */
 static int table_traverse(Table *self, visitproc visit, void *arg)
 {
     for (int i = 0; i < MT_MAX_DRIVERS; i++)

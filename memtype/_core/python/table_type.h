@@ -1,4 +1,4 @@
-/* A mt_cache as a Python object, with the steps that the slow path is made of. */
+/* A mt_cache as a Python object. Python code calls its methods to handle what C cannot. */
 #ifndef MT_TABLE_TYPE_H
 #define MT_TABLE_TYPE_H
 
@@ -14,8 +14,10 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     mt_cache *cache;
-    bool takes_hints; /* whether hints are returned unchecked; false once closed */
-    mt_memo *memos;   /* by record index: the MemInfo that a hit returns */
+    /* Whether `detect` returns a caller's `hint=` without checking it. False once the cache is
+     * closed. */
+    bool takes_hints;
+    mt_memo *memos; /* by record index: the MemInfo that a hit returns */
     size_t memo_count;
     /* The MemInfos of answers that span several entries, as for a large numpy array, which lies in
      * two mappings. */
@@ -25,7 +27,8 @@ typedef struct {
     } spanning[MT_SPANNING];
     PyObject *stamps[MT_MAX_DRIVERS];
     uint64_t hints, hits[MT_CHECKS]; /* counts for the callers that hold the GIL */
-    /* may be NULL; is passed the seconds of each miss from Python that C answers */
+    /* A function, or NULL. When C answers a miss for a caller in Python, it calls this function
+     * with the seconds that the miss took. */
     PyObject *on_miss;
 } Table;
 

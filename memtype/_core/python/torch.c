@@ -7,7 +7,8 @@
 /* Functions of torch._C, held for good. */
 typedef struct {
     PyObject *object, *self;
-    /* Calling this is a third faster than a normal call. NULL if the function takes a tuple. */
+    /* The C function behind `object`. Calling it directly is a third faster than calling `object`.
+     * NULL if the function takes its arguments as a tuple. */
     _PyCFunctionFastWithKeywords direct;
 } function;
 
@@ -66,9 +67,8 @@ static bool learn_storage(PyObject *storage)
     return mt_is_torch_storage(storage);
 }
 
-/* If the storage is copy-on-write, data_ptr() makes the copy. So a write to the returned range
- * reaches no other tensor.
- */
+/* If the storage is copy-on-write, calling data_ptr() here gives the storage its own copy of the
+ * data. So a write to the returned range reaches no tensor that shared the old data. */
 bool mt_storage_range(PyObject *storage, mt_range *out)
 {
     return learn_storage(storage) && mt_take_number(storage_address(storage, NULL), &out->start) &&
@@ -103,7 +103,8 @@ static bool has_no_lazy_bits(PyObject *tensor)
     return none;
 }
 
-/* Handles only CPUs and GPUs. Python knows how to wait for the other kinds of device. */
+/* Sets the buffer's owner, flags and device. It declines a tensor that is not on a CPU or a GPU,
+ * because only Python knows how to wait for work on other devices. */
 static bool hold(PyObject *object, PyObject *storage, const dl_tensor *tensor, mt_array *out)
 {
     bool on_gpu = tensor->device_type == DL_CUDA || tensor->device_type == DL_ROCM;
@@ -112,8 +113,8 @@ static bool hold(PyObject *object, PyObject *storage, const dl_tensor *tensor, m
     out->buffer.view.readonly = false;
     out->buffer.flags = MT_CAN_MOVE | (on_gpu ? MT_ON_TORCH_STREAM : 0);
     out->buffer.device = tensor->device_id;
-    /* The layout points into the tensor, and making the pair may run a finalizer that changes it.
-     */
+    /* Copy the shape and strides, which still point into the tensor. Allocating the tuple below may
+     * run a finalizer that changes the tensor. */
     mt_own_dimensions(&out->layout, &out->room);
     return (out->buffer.view.owner = PyTuple_Pack(2, storage, object));
 }
@@ -160,9 +161,8 @@ typedef struct {
     bool is_versioned;
 } managed_export;
 
-/* Returns true only if the capsule has one of the two names, and the export's context points to the
- * word just before the export.
- */
+/* Reads the export in a capsule. Returns true only if the capsule has one of the two names, and the
+ * export's context points to the word just before the export, as it does in torch's exports. */
 static bool open_export(PyObject *capsule, const char *versioned_name, const char *legacy_name,
                         managed_export *out)
 {
@@ -179,8 +179,8 @@ static bool open_export(PyObject *capsule, const char *versioned_name, const cha
     return false;
 }
 
-/* Whether an export is torch's, with the layout above. It may return false with an exception set.
- */
+/* Whether an export has the same deleter as a sample that we get from torch, and the sample has the
+ * private layout described above. It may return false with an exception set. */
 static bool is_like_sample(const managed_export *export)
 {
     PyObject *make = mt_provided("sample_torch_export"), *capsule, *handle;

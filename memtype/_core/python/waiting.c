@@ -1,6 +1,6 @@
-/* Waits for the work queued on a buffer. memtype._buffers.waiting turns a Python object into the
- * stream or event to wait for. But the current streams of torch and CuPy are found here in C,
- * because even a hit must check that the stream is idle. */
+/* Waits for the work queued on a buffer. Usually Python code (memtype._buffers.waiting) finds the
+ * stream or event to wait for. The current streams of torch and CuPy are found here in C instead,
+ * for speed: every acquire of their GPU arrays, even a hit, must test that the stream is idle. */
 #include "waiting.h"
 
 #include <sched.h>
@@ -15,7 +15,7 @@
 #define LONGEST_SLEEP (MT_MILLISECOND / 2)
 #define SIGNALS_EVERY (20 * MT_MILLISECOND)
 
-/* our own statuses, as is MT_GPU_UNUSED; others are the driver's */
+/* These statuses and MT_GPU_UNUSED are our own. Any other status comes from the GPU's driver. */
 enum { RAISED = -2, CAPTURING = -3 };
 
 /* A stream or an event of a GPU's driver. Without `gpu`, the handle is a Python function that tells
@@ -38,8 +38,8 @@ static int ask_python(PyObject *done)
     return is_done < 0 ? RAISED : is_done ? 0 : MT_GPU_NOT_READY;
 }
 
-/* Queries in relaxed capture mode. In the default mode, a query breaks any thread's graph
- * capture. */
+/* Queries in relaxed capture mode. In the default mode, a query would break a graph capture that is
+ * under way, even one on another thread. */
 static int query_relaxed(const mt_gpu_calls *gpu, int (*query)(void *), void *handle)
 {
     int mode = MT_GPU_RELAXED_CAPTURE, status = gpu->exchange_capture_mode(&mode);
@@ -194,7 +194,7 @@ static struct framework {
     PyObject *module;
     PyObject *is_started;        /* a function, or NULL */
     const mt_gpu_calls *gpu;     /* NULL until the framework has started on a GPU */
-    const dl_exchange *exchange; /* torch's C route to the current stream, or NULL */
+    const dl_exchange *exchange; /* torch's C API for getting the current stream, or NULL */
     PyObject *current_stream;    /* takes a device, and returns its current stream */
 } frameworks[FRAMEWORKS] = {{.name.text = "torch", .handle.text = "cuda_stream"},
                             {.name.text = "cupy", .handle.text = "ptr"}};
@@ -349,7 +349,7 @@ static PyObject *capturing(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unus
         int started = has_started(it, false);
         if (started < 0 || (started && !current_stream(it, -1, &stream)))
             return NULL;
-        /* The legacy default stream cannot be captured. */
+        /* Skip handles 0 and 1. They mean the legacy default stream, which cannot be captured. */
         if (started && (uintptr_t)stream.handle > 1) {
             status = capture_status(&stream);
             if (status && stream.gpu->clear_last_error)

@@ -17,7 +17,7 @@ typedef struct {
     _Atomic uint64_t *count;
     uint64_t version;
     memtype_info info;
-    unsigned level; /* the answer's front table, which the next query tries first */
+    unsigned level; /* which front table (table.h) held the answer; queries try it first */
 } mt_recent;
 
 /* Lanes are 4 KiB apart, so that a lane's offset can be masked straight out of a hash. */

@@ -79,7 +79,8 @@ static mt_interval *without(mt_interval *tree, mt_interval *node)
 
 void mt_intervals_remove(mt_intervals *set, mt_interval *node)
 {
-    /* A subtree that reaches further than the node keeps its `highest_last`. */
+    /* Removing the node cannot change the `highest_last` of a subtree in which another interval
+     * ends later. So walk down past such subtrees, and update only from there on. */
     mt_interval **link = &set->root;
     while (*link != node && (*link)->highest_last > node->last)
         link = side_for(node, *link);

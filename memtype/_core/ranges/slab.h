@@ -12,10 +12,9 @@
 #define mt_unlikely(x) __builtin_expect(!!(x), 0)
 #define mt_inline static inline __attribute__((always_inline))
 
-/* Whatever is read without a lock is stored with release and loaded with acquire. A reader that
- * sees a writer's data therefore also sees the version change that came before the data, with no
- * fence.
- */
+/* Any field that is read without a lock must be stored with mt_store and loaded with mt_load. A
+ * writer clears a record's version before it reuses the record. With release and acquire, a reader
+ * that sees the new data therefore also sees that the version has changed, and needs no fence. */
 #define mt_load(field) atomic_load_explicit(&(field), memory_order_acquire)
 #define mt_store(field, value) atomic_store_explicit(&(field), (value), memory_order_release)
 
@@ -35,7 +34,8 @@ void *mt_pages(size_t nbytes);
 bool mt_slab_grow(mt_slab *slab, size_t item_size);
 void mt_slab_destroy(mt_slab *slab, size_t item_size);
 
-/* Makes sure that the next `count` (far fewer than a chunk) calls of mt_slab_take succeed. */
+/* Makes sure that the next `count` calls of mt_slab_take succeed. `count` must be far less than
+ * MT_CHUNK_ITEMS. */
 mt_inline bool mt_slab_reserve(mt_slab *slab, size_t item_size, uint32_t count)
 {
     return slab->used + count < slab->capacity || mt_slab_grow(slab, item_size);

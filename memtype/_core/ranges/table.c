@@ -23,7 +23,7 @@ static extra *extra_at(mt_table *table, uint32_t index)
 
 void mt_table_init(mt_table *table)
 {
-    static mt_record no_record; /* index 0, until the pool has its first chunk */
+    static mt_record no_record; /* stands in for record 0 until the slab has its first chunk */
     table->records.chunks[0] = &no_record;
     for (int i = 0; i < MT_FRONTS; i++)
         table->fronts[i] = (mt_front){.shift = 63, .slots = table->first_slots};
@@ -77,7 +77,9 @@ static void remember(mt_table *table, _Atomic uint32_t *home, uint32_t index)
     uint32_t tenant = mt_load(*home);
     bool taken = mt_load(mt_table_record(table, tenant)->version);
     if (taken && mt_load(mt_table_record(table, mt_load(*neighbour(home)))->version)) {
-        mt_store(*neighbour(home), tenant); /* both slots are taken, so the older hint is dropped */
+        /* Both slots are taken. Move the home slot's record to the neighbour, whose record drops
+         * out of this front table. */
+        mt_store(*neighbour(home), tenant);
         taken = false;
     }
     mt_store(*(taken ? neighbour(home) : home), index);
@@ -135,10 +137,10 @@ bool mt_table_previous(mt_table *table, uint64_t address, mt_entry *out)
 
 bool mt_table_oldest(mt_table *table, mt_entry *out) { return entry_at(table, table->oldest, out); }
 
-/* Tuning the fronts. Lock held. */
+/* Tuning the front tables. Callers must hold the lock. */
 
-/* log2 of the usual distance from one entry's start to the next. At least 15 in 16 of the sampled
- * entries are that far apart. */
+/* Samples the distance from one entry's start to the next. Returns the largest n such that at least
+ * 15 in 16 of those distances are 2**n or more. */
 static unsigned typical_spacing(mt_table *table)
 {
     unsigned counts[64] = {0}, samples = 0, bits = 0;
@@ -176,8 +178,8 @@ static unsigned front_bits(unsigned at_least, uint64_t entries)
 static bool map_fronts(mt_table *table, unsigned bits)
 {
     _Atomic uint32_t **pages = &table->front_pages[bits];
-    /* A large front table is accessed all over, and a TLB miss would cost as much as the hit
-     * itself. */
+    /* Ask for huge pages for a large front table. Its slots are read at random, and a TLB miss
+     * would cost as much as the hit itself. */
     if (!*pages && (*pages = mt_pages(FRONT_BYTES(bits))) && bits > 20)
         madvise((void *)*pages, sizeof **pages << bits, MADV_HUGEPAGE);
     return *pages;

@@ -35,8 +35,9 @@ enum { MT_FINE, MT_FRONTS = 3 };
 #define MT_MANY_GRANULES 16
 #define MT_FRONT_MAX_BITS 28
 
-/* A reader may see any mix of old and new fields. That is safe: `slots` only grows, and a larger
- * `slots` is stored before the `shift` that lets a reader index the extra slots. */
+/* While a front table is resized, a reader may see any mix of old and new fields. It still stays in
+ * bounds: `slots` is only ever replaced by an array at least as large, and the new array is stored
+ * before the `shift` that lets a reader index its extra slots. */
 typedef struct {
     _Atomic uint64_t granule_mask, multiplier;
     _Atomic unsigned shift; /* 64 - log2(slots) */
@@ -59,7 +60,8 @@ typedef struct mt_table {
     _Atomic uint32_t *front_pages[MT_FRONT_MAX_BITS + 1];
 } mt_table;
 
-/* A table is large and sparsely used, so it lives in static storage or in mt_pages. */
+/* The table must start out zeroed. It is large and mostly untouched, so put it in static storage or
+ * in memory from mt_pages. */
 void mt_table_init(mt_table *zeroed);
 void mt_table_destroy(mt_table *table);
 
@@ -92,7 +94,8 @@ mt_inline uint64_t mt_front_hash(mt_front *front, uint64_t address)
     return (address & mt_load(front->granule_mask)) * mt_load(front->multiplier);
 }
 
-/* The home slot of an address. A slot holds a hint: any index that was ever a record's, or 0. */
+/* The slot that an address hashes to, its "home slot". A slot holds 0 or a record's index. That is
+ * only a hint: the record may since have been freed or reused. */
 mt_inline _Atomic uint32_t *mt_front_slot(mt_front *front, uint64_t address)
 {
     uint64_t hash = mt_front_hash(front, address);
@@ -117,8 +120,8 @@ mt_inline bool mt_table_probe(mt_table *table, uint64_t address, mt_entry *out)
                          out);
 }
 
-/* Looks everywhere that mt_table_probe does not. It takes the lock only if the search finds nothing
- * while a writer is at work. */
+/* The rest of the search, for when mt_table_probe fails: it tries the other front slots, and then
+ * the tree. It takes the lock only if it finds nothing while a writer is at work. */
 bool mt_table_search(mt_table *table, uint64_t address, mt_entry *out);
 
 /* Finds the entry that holds `address`. The caller must not hold the lock. */

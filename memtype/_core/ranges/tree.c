@@ -12,7 +12,8 @@ mt_inline unsigned search(mt_node *node, uint64_t key)
                         (mt_load(node->keys[12]) <= key));
     at += (mt_load(node->keys[at + 1]) <= key) + (mt_load(node->keys[at + 2]) <= key) +
           (mt_load(node->keys[at + 3]) <= key);
-    if (mt_unlikely(key == UINT64_MAX)) /* it matches the padding too */
+    /* Unused places hold the key UINT64_MAX too, so step back over them. */
+    if (mt_unlikely(key == UINT64_MAX))
         while (at && !mt_load(node->slots[at]))
             at--;
     return at;
@@ -30,7 +31,8 @@ uint32_t mt_tree_floor(mt_tree *tree, uint64_t key)
 {
     uint32_t index = mt_load(tree->root);
     for (uint32_t levels = mt_load(tree->height); levels && index; levels--) {
-        /* If a writer is at work, `index` may be a leaf's value and not a node's index. */
+        /* If a writer is at work, `index` may be a leaf's value and not a node's index. So its
+         * chunk may not exist. */
         mt_node *chunk = mt_slab_chunk(&tree->nodes, index);
         if (mt_unlikely(!chunk))
             return 0;

@@ -1,9 +1,12 @@
 """What to change in one process or rank, worked out from its counters.
 
-A cause of misses gets advice if it is frequent or slow. It is frequent at 10 misses and 1% of all
-lookups; for causes that healthy programs have too, at 20 misses and 10%. It is slow if it costs
-over 50 ms and over 1% of the process's life. With fewer than 10 misses, the cost must be higher in
-proportion, and one or two misses never get advice.
+A cause of misses gets advice if it is frequent or slow:
+
+- Frequent means at least 10 misses, which make up over 1% of all lookups. For causes that healthy
+  programs have too, it means at least 20 misses and over 10%.
+- Slow means that the misses cost over 50 ms in all, and over 1% of the process's life. With fewer
+  than 10 misses these thresholds rise: 5 misses must cost twice as much. One or two misses never
+  get advice.
 
 Ten or more unreleased leases from one caller are a leak if they piled up steadily, or came all at
 once and were never released. Publications, and leases that share a few regions, are never a leak.
@@ -26,7 +29,7 @@ from memtype._report.dump.schema import (
 )
 from memtype._report.units import count, duration, percent, size
 
-# Every program misses a few times as it warms up. Fewer misses than this get no advice.
+# Every program misses a few times as it warms up. Fewer misses than this get advice only if slow.
 FEW = 10
 _NOTICEABLE_SECONDS = 0.05
 _SITES = 5
@@ -36,12 +39,14 @@ _HOST_SOURCES = ("libc", "userfaultfd")
 _BYTES_A_SECOND = 64 << 20
 # The fixed cost of one registration is taken to equal the cost of pinning this many bytes.
 _BYTES_A_CALL = 64 << 10
-# Leases count as piling up if they were acquired in at least _PILING_PERIODS of eight periods (see
-# `schema.Held`), and the oldest is at least _PILING_SECONDS old.
+# The time since the oldest unreleased lease was acquired is cut into eight periods (`schema.Held`).
+# Leases count as piling up if at least _PILING_PERIODS of those periods added a lease, and the
+# oldest lease is at least _PILING_SECONDS old.
 _PILING_PERIODS, _PILING_SECONDS = 5, 0.25
 # If even the oldest lease is younger than this, it is too early to tell whether they are piling up.
 _YOUNG_SECONDS = 1.0
-# Shorter waits for the GPU get no advice, since recording an event would take as long.
+# If the average wait for the GPU is shorter than this, it gets no advice. The remedy would be to
+# record a GPU event, and that would take as long as the wait.
 _LONG_WAIT_SECONDS = 100e-6
 _KEEP = "Call Registry.keep() on buffers whose pages stay, or take them from a Heap."
 _REUSE = (
@@ -213,17 +218,17 @@ class _RegistryAdviser(_Adviser):
         return self.registry.causes.get(cause, Cost())
 
     def weights(self, cause: str) -> Mapping[str, float]:
-        # Weigh call stacks by their misses, not by their time: one pre-empted call could otherwise
-        # shift the blame.
+        # Weigh call stacks by the number and size of their misses, not by measured time. Otherwise
+        # one call that was pre-empted could shift the blame.
         stacks = self.registry.callers.get(cause, {})
         return {stack: part.bytes + part.count * _BYTES_A_CALL for stack, part in stacks.items()}
 
     def _is_leak(self, held: Held, holds_too_much: bool, ended: bool) -> bool:
         if held.leases < FEW:
             return False
-        # Young leases could just be a deep queue of transfers. But a queue releases its leases as
-        # it goes. So young leases are a leak if the program has ended, or if it still holds most of
-        # the leases that it ever acquired.
+        # Young leases could just be a deep queue of transfers. But a queue would have drained by
+        # the end of the program, and would release most of its leases along the way. So young
+        # leases are a leak if the program has ended, or still holds most of those it ever acquired.
         if held.oldest_seconds < _YOUNG_SECONDS and (ended or 2 * held.leases > self.lookups):
             return True
         steady = holds_too_much or held.periods >= _PILING_PERIODS
