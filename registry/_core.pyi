@@ -14,7 +14,9 @@ LOCKS_PAGES: int
 HIDES_PAGES_FROM_FORK: int
 LITTLE_MEMORY: int
 
-_Held = tuple[int, int, int, float, int]  # caller, leases, bytes, oldest age, periods
+# Held leases: their caller, number and bytes, the age of the oldest in seconds, and the number of
+# bits set in `periods` (see rg_held in counts.h).
+_Held = tuple[int, int, int, float, int]
 
 @final
 class Core:
@@ -61,7 +63,10 @@ class Core:
     def await_dead(self, nanoseconds: int, /) -> None:
         """Waits until a region is dead or the registry is closed, for at most `nanoseconds`."""
     def become_orphan(self) -> None:
-        """Makes every registry's misses call `close_orphans`, until this registry is closed."""
+        """Records that this registry was garbage-collected while open.
+
+        Until it is closed, a miss in any registry calls `close_orphans` to close it.
+        """
 
 @final
 class Lease(Generic[Handle]):
@@ -242,7 +247,10 @@ def hold(publication: Lease, owner: object, /) -> None:
     """Makes a publication keep `owner` alive, in place of its buffer."""
 
 def observe(batch: Batch, publications: list[Lease | None], /) -> None:
-    """Attaches each row from `read_rows` to its publication, as an observer with no reference."""
+    """Attaches each row from `read_rows` to its publication, without adding a reference.
+
+    The row can then test the publication's region, but does not keep it registered.
+    """
 
 def wait_for(batch: Batch, wait: object, /) -> None: ...
 def release_all(leases: tuple[Lease, ...], /) -> None:

@@ -20,7 +20,7 @@ class Events(Protocol):
         """Reports that the source no longer sees events. Hits are then checked with the driver."""
 
     def listen(self, channel: int) -> None:
-        """For the built-in sources, which publish from C."""
+        """Takes events from a channel in C. Only the built-in sources report that way."""
 
 
 class Source(Protocol):

@@ -7,7 +7,7 @@ What each hooked call reports as freed:
 - mremap: the tail of a shrink, all of a mapping that cannot grow in place, and a fixed target.
 - brk: the pages above a lower break.
 - madvise and process_madvise: their pages, unless the advice is known to leave pinned pages alone.
-  MADV_DONTNEED on a shared mapping is such a case.
+  For example, MADV_DONTNEED on a shared mapping reports nothing.
 - mprotect and pkey_mprotect: nothing, but what was known about access is dropped.
 
 A call on pages that no cache has depended on reports nothing. While a call is under way, an
@@ -52,8 +52,8 @@ AUTOMATIC = os.uname().machine == "x86_64"
 _START_SECONDS = 1.0
 """How long `start` waits for another library to finish patching libc. UCX 1.22 takes 0.4 s.
 
-`start` waits twice as long for a fork, or for another thread's `start`. If the wait runs out,
-`settled` installs the hooks later.
+A fork in progress, or another thread's `start`, also holds up the patching. `start` waits twice as
+long for those. If that wait runs out, `settled` installs the hooks later.
 """
 
 _PATIENCE_SECONDS = 5.0
@@ -72,7 +72,7 @@ class _Installer:
         self._writable_since: float | None = None
 
     def install(self, patience: float) -> bool:
-        """Patches and tests, unless that is already done. False means: try again later."""
+        """Patches libc and tests the hooks, unless already done. False means: try again later."""
         if self.refusal:
             raise UnavailableError(self.refusal)
         try:

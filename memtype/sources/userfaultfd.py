@@ -35,9 +35,9 @@ _HMM_DISABLED = Path("/sys/module/nvidia_uvm/parameters/uvm_disable_hmm")
 _NVIDIA_VERSION = Path("/proc/driver/nvidia/version")
 
 _covering: set["Userfaultfd"] = set()
-"""The sources that watch mappings for `detect`.
+"""The running sources that `detect` has asked to watch a mapping.
 
-Those watches all end when the last of these sources stops.
+They share those watches, which all end when the last source in this set stops.
 """
 _lock = RLock()
 
@@ -84,7 +84,7 @@ class Userfaultfd:
                 _core.userfaultfd_uncover()
 
     def settled(self) -> bool:
-        """Starts again if the program has closed our descriptors, which ended every watch."""
+        """Restarts the source if the program has closed our descriptors, which ends all watches."""
         if not _core.userfaultfd_running():
             _start_reader()
         return True
@@ -117,7 +117,9 @@ def automatic() -> str | None:
 
 def load() -> Userfaultfd:
     major, minor = (int(part) for part in os.uname().release.replace("-", ".").split(".")[:2])
-    if (major, minor) < (5, 15):  # older kernels have one flag for all unmaps in flight
+    # Older kernels track unmaps in progress with one flag, not a count. The first unmap to finish
+    # clears the flag, so a hit could overlook another that is still under way.
+    if (major, minor) < (5, 15):
         raise UnavailableError(f"the userfaultfd source needs Linux 5.15 or later. {_LOSS}")
     try:
         _core.userfaultfd_probe()

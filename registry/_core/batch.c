@@ -49,9 +49,9 @@ static rg_region *hit(rg_registry *registry, const row *one)
 
 /* Hits */
 
-/* Whether one row's hit also holds for other rows in the same region. The caller has held all the
- * batch's memory since before that hit. So one test of the guard is enough, provided that the test
- * covers the whole region. */
+/* Whether other rows in the same region can reuse one row's hit, without testing the guard again.
+ * The caller has held all the batch's memory since before that hit, so none of it can have been
+ * freed since. One test is therefore enough, provided that it covers the whole region. */
 static bool can_share(const rg_region *region)
 {
     return region && (!(region->traits & MT_NEEDS_TEST) || region->traits & MT_ONE_PIECE);
@@ -168,8 +168,9 @@ static void clear_the_way(table *all)
     rg_finish(all->registry, all->call);
 }
 
-/* Each round registers the rows of one kind of memory. The loop stops when a round registers at
- * most one row. */
+/* Each round registers the rows of one kind of memory, in one call to the registrar. Once a round
+ * registers at most one row, bulk calls no longer pay, and the caller handles the remaining
+ * rows. */
 static void miss_in_bulk(table *all, row **rows, size_t count)
 {
     rg_request *requests = malloc(count * sizeof *requests);

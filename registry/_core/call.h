@@ -21,14 +21,18 @@ typedef struct {
     struct _object *array; /* borrowed: what holds the memory; NULL for a bare address */
     uint64_t run_last;     /* in a batch, the last byte of this row's run of touching rows; or 0 */
 
-    /* A miss fills in the rest. */
+    /* The rest is filled in by the search for a hit, or by the miss. */
     bool identified;
     mt_answer answer;
     /* The bounds of the whole array that contains the range; unset if `owner.last` is 0. */
     rg_span owner;
-    uint64_t spent; /* nanoseconds that went into finding the caller */
-    bool unsure;    /* a region was there, and its guard could not be tested in time */
-    /* `openings` as of the last search, if that search found no overlapping region; or 0 */
+    /* Nanoseconds spent on finding the Python call stack that made this request (see counts.h). */
+    uint64_t spent;
+    /* A region fits the request, but the test of its guard timed out, because other threads kept
+     * unmapping memory. */
+    bool unsure;
+    /* If the last search found no overlapping region, the value that registry->openings had then;
+     * otherwise 0. While that value is unchanged, searching again would find nothing. */
     uint64_t alone_at;
 } rg_request;
 
@@ -85,7 +89,8 @@ extern _Atomic long rg_open_registries __attribute__((visibility("hidden")));
  * registry closes them. */
 extern _Atomic long rg_orphans __attribute__((visibility("hidden")));
 
-/* What this thread is in the middle of, in all registries. */
+/* How many misses this thread has under way, and how many regions it has claimed for
+ * deregistration, across all registries. */
 typedef struct {
     uint64_t misses, claims;
 } rg_thread_work;
@@ -121,8 +126,8 @@ void rg_clear_failure(rg_call *call);
 bool rg_require_open(rg_registry *registry, rg_call *call);
 
 /* Put these two calls round any work that may call the registrar. They can nest. In between, the
- * GIL is held if the registry has a part in Python, and released otherwise. rg_enter returns false
- * if Python is exiting. */
+ * GIL is held if the registrar or a callback is written in Python, and released otherwise. rg_enter
+ * returns false if Python is exiting. */
 bool rg_enter(rg_registry *registry, rg_call *call);
 void rg_leave(rg_registry *registry, rg_call *call);
 

@@ -38,8 +38,10 @@ rg_registry *rg_new(memtype_cache *cache)
     return registry;
 }
 
-/* Ending many regions. Retiring a region moves it into RG_NOT_SERVING, so a walk over all the sets
- * starts with RG_NOT_SERVING. Otherwise the walk would visit the region twice. */
+/* Ending many regions
+ *
+ * Retiring a region moves it into the set RG_NOT_SERVING. So the loops over all the sets visit that
+ * set first, or they would meet such a region twice. */
 
 static void finish_in(rg_registry *registry, rg_span span, rg_chain *chain, rg_call *call)
 {
@@ -94,7 +96,7 @@ void rg_close(rg_registry *registry, rg_call *call)
 {
     close_to(registry, &call->asked);
     finish_in(registry, RG_EVERYWHERE, &call->asked, call);
-    /* Ends the regions that other threads had to leave dead. */
+    /* During that wait, a thread that could not call the registrar may have left regions dead. */
     rg_end_dead(registry, &call->asked, call);
 }
 
@@ -134,7 +136,8 @@ uint64_t rg_offer_kept_buffers(rg_keep *keep, struct _object *buffers)
     rg_lock(keep->registry);
     RG_EACH_KEPT(node, keep)
         takers += takes(MT_CONTAINER(node, rg_region, place), keep, buffers);
-    for (int phase = RG_DEAD; phase <= RG_STUCK; phase++) /* the phases that are in no set */
+    /* RG_EACH_KEPT does not visit the regions in these phases. */
+    for (int phase = RG_DEAD; phase <= RG_STUCK; phase++)
         RG_EACH_LINK(link, &registry->lists[phase])
             takers += takes(rg_region_at(link), keep, buffers);
     rg_unlock(keep->registry);

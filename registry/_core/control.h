@@ -17,9 +17,9 @@ void rg_close(rg_registry *registry, rg_call *call); /* it ends held regions too
 
 /* Ends a keep and gives up its handle. `call` is NULL in a finalizer. */
 void rg_release_keep(rg_keep *keep, rg_call *call);
-/* If the keep holds a buffer, call this before ending the keep. Regions that outlast the keep then
- * hold the buffer (see rg_buffers_of). Returns how many references to `buffers` the regions have
- * taken. */
+/* Call this before ending a keep that was made from a buffer object. Any region that is still
+ * registered after the keep ends can then keep that object alive (see rg_buffers_of). Returns how
+ * many references to `buffers` the regions have taken. */
 uint64_t rg_offer_kept_buffers(rg_keep *keep, struct _object *buffers);
 
 /* Ends up to `count` idle regions, because another registry has run out of resources. Returns true

@@ -33,7 +33,9 @@ typedef struct {
 
 typedef struct {
     uint64_t leases, bytes, oldest; /* an age in nanoseconds */
-    uint8_t periods; /* one bit for each eighth of `oldest`, set if a lease dates from then */
+    /* The time since the oldest lease was acquired is split into eight equal periods. Each has a
+     * bit, which is set if one of these leases was acquired in that period. */
+    uint8_t periods;
 } rg_held;
 
 /* The leases that are held at one moment. */
@@ -43,9 +45,10 @@ typedef struct {
     rg_held callers[RG_CALLERS];
 } rg_holders;
 
-/* What a region remembers of the miss that made it. */
+/* The caller and cause of the miss that made a region, and when the region was last used. */
 typedef struct {
-    uint64_t used, seen; /* at the real time `seen`, the region's logical time was `used` */
+    /* The last known use, by the registry's logical clock (see rg_next_tick) and in real time. */
+    uint64_t used, seen;
     uint16_t caller;
     uint8_t cause;
 } rg_origin;
@@ -65,8 +68,10 @@ typedef struct {
 } rg_counts;
 
 typedef struct {
-    /* Counts of the regions that ended and have not been replaced, by size class. A new buffer need
-     * not have the address of the freed buffer that it replaces, so only sizes are compared. */
+    /* By size class, how many regions were lost to a free, or were dropped. A later miss of the
+     * same size class is blamed on one such loss, and takes 1 off the count. Addresses are not
+     * compared, because a new buffer need not have the address of the freed buffer that it
+     * replaces. */
     uint64_t freed[65], dropped[65];
     unsigned last_caller, date_count;
     /* Pairs of the registry's logical clock and the real time, sampled at misses over the
@@ -78,7 +83,8 @@ typedef struct {
     uint64_t next_date, next_leak_count;
     rg_cost costs[RG_CALLERS][RG_CAUSES];
     rg_holders now;
-    /* The peak of held leases, sampled at close and when a lease is garbage-collected. */
+    /* Held leases are counted at close, and when a lease is garbage-collected. This is the count
+     * that had the most bytes. */
     rg_holders abandoned;
 } rg_causes;
 

@@ -39,8 +39,8 @@ static bool is_inside_registrar(rg_registry *registry)
 }
 
 /* Lock held. Takes from the chain the regions that go to the registrar in one call, and returns
- * their number. If there is a callback, the regions go one at a time, because the callback may use
- * the registry. */
+ * their number. If there is an on_drop callback, the regions go one at a time: the callback may use
+ * the registry, and must not find other regions half ended. */
 static uint64_t begin_next(rg_registry *registry, rg_chain *chain)
 {
     bool in_bulk = registry->settings.in_bulk && !registry->on_drop.function;
@@ -97,7 +97,9 @@ static bool deregister(rg_region *first, void (*on_drop)(void *, const memtype_r
     return done;
 }
 
-/* A region can end while it is in use. Its users then still need the handle and the guard. */
+/* Drops a deregistered region's guard and Python objects. A region can be deregistered while it is
+ * still in use, as when the registry closes. It then keeps its handle and its guard, which its
+ * users still need. */
 static void drop_belongings(rg_region *region)
 {
     bool unused = !rg_is_in_use(region);
@@ -109,7 +111,8 @@ static void drop_belongings(rg_region *region)
         region->registry->python->forget(region, unused);
 }
 
-/* Lock held on entry and on return. Call it only after the deregistration. */
+/* Lets go of the buffers that the region kept alive, so the region must already be deregistered.
+ * The lock is held on entry and on return. */
 static void drop_buffers(rg_region *region)
 {
     struct _object *buffers = region->buffers;
@@ -175,7 +178,8 @@ static void end_claimed(rg_registry *registry, rg_call *call)
     }
     while (call->asked.first || call->incidental.first) {
         end_next(registry, call->asked.first ? &call->asked : &call->incidental, call);
-        /* A finalizer inside the registrar may have left dead regions. */
+        /* A finalizer may have run during the call to the registrar, and released a lease. It
+         * cannot deregister the region itself, so it leaves the region dead. */
         if (mt_load(registry->has_dead))
             rg_claim_dead(registry, &call->incidental);
     }
@@ -222,7 +226,8 @@ static bool overlaps(const rg_region *region, rg_span span)
 }
 
 /* Lock held. Whether the span overlaps a registered region whose phase is between `phase` and
- * ENDING. A claimed region counts only if its ticket is lower than `before`. */
+ * ENDING. Claims are numbered in order (`ticket`), and a claimed region counts only if its number
+ * is lower than `before`. */
 static bool has_ending(rg_registry *registry, int phase, rg_span span, uint64_t before)
 {
     for (; phase <= RG_ENDING; phase++)
@@ -243,8 +248,9 @@ bool rg_has_yet_to_end(rg_registry *registry, rg_span span)
     return any;
 }
 
-/* Lock held. A closed registry gets no new work, so the caller waits for all work under way,
- * including misses. */
+/* Lock held. Usually the caller waits only for regions that were claimed before its wait began, so
+ * that the wait cannot go on for ever. A closed registry gets no new work, so there the caller can
+ * wait for all work under way, including misses. */
 static bool must_wait(rg_registry *registry, rg_span span, uint64_t before)
 {
     if (mt_load(registry->closed) && !rg_this_thread.misses)
@@ -255,9 +261,9 @@ static bool must_wait(rg_registry *registry, rg_span span, uint64_t before)
 
 void rg_await_endings(rg_registry *registry, rg_span span, rg_call *call)
 {
-    /* A thread that has claimed regions must not wait for another thread, or the two could
-     * deadlock. The test for a forked child is repeated because a signal handler may fork during
-     * the wait. */
+    /* A thread that has regions of its own to deregister must not wait, or two such threads could
+     * wait for each other. Each pass tests whether this is a forked child, because a signal handler
+     * may fork during the wait. */
     for (uint64_t before = 0; !rg_this_thread.claims && !rg_is_inherited(registry);) {
         rg_lock(registry);
         before = before ?: registry->claims;

@@ -20,7 +20,8 @@ static rg_region *search_remote(rg_registry *registry, const rg_request *request
     while ((node = mt_intervals_next(set, node, request->first, request->last))) {
         if (can_serve(registry, MT_CONTAINER(node, rg_region, place), request, may_take_gil))
             return MT_CONTAINER(node, rg_region, place);
-        if (node->last > aligned.last) { /* the other regions with this start are even longer */
+        /* If this region is too long, skip the others with the same start, which are no shorter. */
+        if (node->last > aligned.last) {
             key.first = node->first;
             node = &key;
         }
@@ -103,7 +104,8 @@ void rg_share_region(rg_region *region, unsigned needs)
 static void after_hit(rg_registry *registry, rg_region *region, const rg_request *request)
 {
     rg_note_shortcut(region, request->first, request->needs);
-    if (request->array) /* only Python passes arrays, so the GIL excludes other writers */
+    /* This needs no atomic add: only Python callers pass arrays, and they hold the GIL. */
+    if (request->array)
         mt_store(region->growth.asked,
                  mt_load(region->growth.asked) + (request->last - request->first + 1));
     if (mt_unlikely(rg_forbids_overlap(registry)))
@@ -129,8 +131,10 @@ rg_region *rg_hit(rg_registry *registry, rg_request *request, bool may_take_gil)
             rg_settle(region, state, NULL, NULL);
             rg_unlock(registry);
         }
+        /* MT_UNSURE leaves the region serving, so another search would only find it again. In every
+         * other case the region has been retired, and the loop tries the next candidate. */
         if ((request->unsure = verdict == MT_UNSURE))
-            break; /* any other verdict has retired the region, so try the next candidate */
+            break;
     }
     return NULL;
 }

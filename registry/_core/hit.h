@@ -1,10 +1,11 @@
 /* Hits, which take no lock.
  *
- * The region that an index gives may be out of date, and its slot may even be reused while a hit
- * reads the slot. So a hit reads the region's state, tests its bounds and rights, and then adds a
- * reference only if the state is still the same. The state includes a count of the slot's reuses,
- * so an unchanged state proves that the tested fields belong to the same region. If the test fails,
- * the sets are searched under the lock, and the index is corrected. */
+ * The region that an index gives may be out of date. Its slot (the rg_region struct) may even be
+ * reused for another region while a hit reads it. So a hit reads the region's state, tests its
+ * bounds and rights, and then adds a reference only if the state is still the same. The state
+ * includes a count of the slot's reuses, so an unchanged state proves that the tested fields belong
+ * to the same region. If the test fails, the hit searches the registry's regions under the lock,
+ * and corrects the index. */
 #ifndef RG_HIT_H
 #define RG_HIT_H
 
@@ -67,8 +68,8 @@ mt_inline rg_region *rg_plain_hit(rg_registry *registry, uint64_t first, uint64_
     return region;
 }
 
-/* Drops references. If they were the last and the region needs more work, returns the state to pass
- * to rg_settle. Otherwise returns 0. */
+/* Drops references. If they were the last, and the region must now be ended or queued as idle,
+ * returns the state to pass to rg_settle. Otherwise returns 0. */
 mt_inline uint64_t rg_drop_references(rg_region *region, uint64_t count)
 {
     uint64_t state = atomic_fetch_sub(&region->state, count);
@@ -76,7 +77,7 @@ mt_inline uint64_t rg_drop_references(rg_region *region, uint64_t count)
                                                                                             : 0;
 }
 
-/* Whether a region that is made or hit with this access ends at its last release. */
+/* Whether the region must end at its last release, once it has served a request for `needs`. */
 mt_inline bool rg_serves_once(const rg_region *region, unsigned needs)
 {
     const rg_settings *settings = &region->registry->settings;

@@ -1,16 +1,16 @@
 #include "index.h"
 
-/* Each region adds at most two boundaries, so an index needs no more entries than this unless some
- * are outdated. */
+/* Entries begin and end only at the bounds of regions, and each region has two bounds. So an index
+ * needs no more entries than this, unless some are outdated. */
 #define ENTRIES_FOR(regions) (2 * (regions) + 256)
 /* A wide region may span any number of other regions' entries, so rg_index_remove visits only this
  * many entries. Any entries left behind for the removed region are harmless, and are replaced in
  * time. */
 #define MOST_VISITED 16
 
-/* Sets how many addresses share one shortcut. Once most regions are in the local index, the index
- * knows the distance between them, and addresses within that distance can share a shortcut. Until
- * then, each page has its own shortcut. */
+/* Sets the size of the aligned block of addresses that share one shortcut. The local index's table
+ * has its own block size, which follows the spacing of its entries. Once most regions are in that
+ * index, the shortcuts use the same size. Until then, each page has its own shortcut. */
 static void tune_shortcuts(rg_registry *registry)
 {
     struct rg_index *local = &registry->indexes[0];
@@ -35,8 +35,10 @@ void rg_index_expect(rg_region *region)
     mt_table_unlock(&index->table);
 }
 
-/* The entry or the gap that holds `address`, cut to the region's bounds. Entries are never cut at a
- * request's bounds, so hits cannot split the index into ever smaller pieces. */
+/* The range to index for a hit at `address`: the entry that holds the address, or the gap between
+ * entries that does, clipped to the region's bounds. Entries thus begin and end only at the bounds
+ * of regions. If they followed the bounds of requests, hits could split the index into ever smaller
+ * pieces. */
 static rg_span piece_at(mt_table *table, const rg_region *region, uint64_t address)
 {
     mt_entry above, below;

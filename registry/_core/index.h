@@ -30,8 +30,8 @@ mt_inline void rg_note_shortcut(rg_region *region, uint64_t address, unsigned ne
         mt_store(*slot, region);
 }
 
-/* An entry's value is its region's address, shifted left to leave the low bits to the table. The
- * kernel maps nothing above 2**48 unless it is asked to. */
+/* An entry's value is a pointer to its rg_region, shifted left because the table uses the low bits.
+ * The shift loses nothing, since the kernel maps nothing above 2**48 unless it is asked to. */
 #define RG_INDEX_SHIFT 16
 
 /* The region that the index has for this address, or NULL. */

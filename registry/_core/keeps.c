@@ -43,9 +43,9 @@ static void free_keep(rg_keep *keep)
     free(keep);
 }
 
-/* Identifies the memory and takes an ordinary guard first, and takes the keep's own guard last. The
- * first two steps remove stale entries from the cache. If those entries were removed later, the
- * removal would look like a free and would end the keep. */
+/* Takes keep->guard last, after identifying the memory and taking keep->watch. Those two steps
+ * remove stale entries from the cache. If keep->guard already existed, such a removal would look
+ * like a free and would end the keep. */
 static bool watch(rg_keep *keep, rg_span span, rg_call *call)
 {
     memtype_cache *cache = keep->registry->cache;

@@ -9,11 +9,14 @@ typedef struct memtype_keep {
     mt_interval place;
     rg_registry *registry;
     uint64_t id;
-    memtype_guard *guard; /* reports the frees that the cache happens to see */
-    /* An ordinary guard, held only so that the cache watches the pages; or NULL. */
+    /* Ends the keep if the cache sees a free of its pages. The cache may not see every free. */
+    memtype_guard *guard;
+    /* A second guard, of the kind that a region outside a keep has; or NULL. Holding it makes the
+     * cache watch the pages for frees. Sweeps test it, to find frees that make no event. */
     memtype_guard *watch;
     bool live, freed;
-    unsigned users; /* counts the keep's handle, and each sweep that is testing the keep */
+    /* 1 for the caller's handle, plus 1 for each sweep (see sweep.h) that is testing the keep. */
+    unsigned users;
     rg_link link, sweep;
 } rg_keep;
 
@@ -23,8 +26,8 @@ void rg_drop_keep(rg_keep *keep); /* drops one user, and frees the keep after th
 /* Lock held. Retires the keep's regions. `lost` and `chain` are as in rg_outdate. */
 void rg_end_keep(rg_keep *keep, const rg_span *lost, rg_chain *chain);
 
-/* Visits the pending, serving and retired regions under a keep. It starts with RG_NOT_SERVING,
- * because retiring a region moves it there. */
+/* Visits the pending, serving and retired regions under a keep. Retiring a region moves it into the
+ * set RG_NOT_SERVING, so that set is visited first, and no region is visited twice. */
 #define RG_EACH_KEPT(node, keep)                                                                   \
     for (int set = RG_SETS; set--;)                                                                \
         MT_EACH_OVERLAPPING(node, &keep->registry->sets[set], keep->place.first, keep->place.last) \

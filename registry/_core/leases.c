@@ -31,10 +31,13 @@ bool rg_test_lease(rg_region *region, uint64_t address, uint64_t nbytes, mt_purp
         return false;
     if (!(region->traits & MT_NEEDS_TEST) && !(mt_load(region->state) & RG_LOST))
         return true;
-    rg_observe(region); /* the test can run Python, and another thread may then release the lease */
+    /* The test can run Python, which lets another thread release the lease. Observing the region
+     * keeps its struct and its guard alive meanwhile. */
+    rg_observe(region);
     bool valid = rg_test(region, span.first, span.last, purpose) == MT_HOLDS;
     rg_lock(registry);
-    /* Test the phase too, because losing any page deregisters a whole publication. */
+    /* A publication that loses any page is deregistered whole, even while it has leases. So also
+     * test that the region is still serving or retired. */
     valid = valid && region->phase <= RG_RETIRED && !rg_has_loss(region, span);
     rg_unlock(registry);
     rg_stop_observing(region);
@@ -53,8 +56,9 @@ void rg_after_last_reference(rg_hold hold, uint64_t state, rg_call *call)
     rg_registry *registry = region->registry;
     rg_lock(registry);
     bool is_pressing = state & RG_FINAL && rg_needs_buffer(region);
-    /* Deregistering a remote region can wait if the region holds its buffer meanwhile. Unpinning
-     * cannot wait if the pin affects other code's calls (`holds_owner`). */
+    /* Deregistering a remote region can be put off if the region keeps the buffer alive meanwhile.
+     * With `holds_owner` it cannot be put off, because the registration affects other code: for
+     * example, mlock makes madvise fail. */
     bool can_wait = !is_pressing || (hold.has_buffer && !registry->settings.holds_owner);
     rg_chain *own = !call || (can_wait && may_defer(registry)) ? NULL : &call->asked;
     rg_chain *evicted = !call || may_defer(registry) ? NULL : &call->incidental;

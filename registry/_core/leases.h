@@ -31,7 +31,9 @@ mt_inline bool rg_valid(rg_region *region, uint64_t address, uint64_t nbytes)
 typedef struct {
     rg_region *region;
     uint64_t references; /* 0 for the publisher */
-    bool has_buffer;     /* the caller can give the region its buffer: see rg_wants_buffers */
+    /* The caller has the object that owns the memory, and can pass it to the region to keep alive.
+     * See rg_wants_buffers. */
+    bool has_buffer;
 } rg_hold;
 
 /* The rest of rg_release, for a `state` that rg_drop_references returned. */
@@ -48,9 +50,10 @@ mt_inline bool rg_release(rg_hold hold, rg_call *call)
     return state;
 }
 
-/* Whether the memory must stay allocated while this region is registered. After a free, a peer's
- * key would give access to the next allocation at that address, or other code's calls on that
- * allocation would go wrong. */
+/* Whether the memory must stay allocated while this region is registered. Otherwise the
+ * registration would apply to the next allocation at that address. A remote region would give peers
+ * access to that allocation. With `holds_owner`, calls on it could fail, as madvise does after
+ * mlock. */
 mt_inline bool rg_needs_buffer(const rg_region *region)
 {
     return rg_is_remote(region) || region->registry->settings.holds_owner;

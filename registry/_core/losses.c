@@ -13,7 +13,8 @@ static mt_interval *new_node(rg_registry *registry)
     return node;
 }
 
-/* Removes the ranges that overlap a span, and returns the span widened to cover them. */
+/* Removes from region->losses the ranges that overlap a span, and returns the span widened to cover
+ * them. */
 static rg_span remove_overlapping(rg_region *region, rg_span span)
 {
     for (mt_interval *node;

@@ -76,9 +76,10 @@ static bool is_acceptable(rg_registry *registry, const rg_request *request, rg_c
                    most);
 }
 
-/* A region cannot extend beyond the range that the cache's answer describes, and the cache may hold
- * one host buffer as several entries. So if a whole keep, array or run of rows must become one
- * region, ask the cache about that whole range. */
+/* With some registrars, the plan covers a whole keep, array or run of rows with one region. But a
+ * region cannot extend beyond the range that the cache's answer describes, and the cache may hold
+ * one host buffer as several entries. So for those registrars, ask the cache about the whole
+ * range. */
 static bool identify_whole(rg_registry *registry, rg_request *request, rg_call *call)
 {
     if (!(registry->registrar.flags & (MEMTYPE_EXACT | MEMTYPE_NO_OVERLAP)) ||
@@ -137,7 +138,9 @@ bool rg_clear_span(rg_registry *registry, rg_span span, rg_call *call)
     if (!(registry->registrar.flags & (MEMTYPE_EXACT | MEMTYPE_NO_OVERLAP)))
         return true;
     span = rg_aligned(registry, span);
-    unsigned left = 0; /* capped, because any number of held regions can overlap the span */
+    /* Counts the overlapping regions that cannot be ended. There can be any number of them, so the
+     * search stops at MOST_PASSED_OVER. */
+    unsigned left = 0;
     for (int set = 0; set < RG_SETS && left < MOST_PASSED_OVER; set++)
         MT_EACH_OVERLAPPING(node, &registry->sets[set], span.first, span.last) {
             bool ended = rg_claim_if_idle(MT_CONTAINER(node, rg_region, place), &call->incidental);
@@ -213,7 +216,7 @@ void rg_prefault(rg_work *work)
         rg_cache->kind(region->answer.kind)->type != MEMTYPE_HOST)
         return;
     void *thread_state = registry->python ? rg_py_services->release_gil() : NULL;
-    /* On failure, the registrar reports the error. */
+    /* Ignore a failure. If the pages cannot be faulted in, the registrar will report that. */
     rg_cache->prefault(region->first, region->last, -1);
     if (thread_state)
         rg_py_services->restore_gil(thread_state);
@@ -226,8 +229,9 @@ bool rg_take_guard(rg_work *work)
     rg_registry *registry = work->registry;
     const rg_request *request = work->request;
     rg_region *region = work->region;
-    /* A publication stays registered even without a guard. So leave `writes` unset for a
-     * publication: the flag could only make the cache refuse the guard. */
+    /* With `writes` set, the cache refuses to guard a disk file, so that a writable region on the
+     * file is not cached. A publication stays registered either way, so leave `writes` unset for
+     * it. */
     mt_guard_terms terms = {.notify = rg_hear,
                             .context = region,
                             .writes = !request->publish && region->grants & MEMTYPE_WRITE,
@@ -253,8 +257,9 @@ bool rg_take_guard(rg_work *work)
         if (status < 0)
             return rg_fail_with_status(work->call, status, error);
     }
-    /* No guard can detect every free of these pages. Take the kind of guard that a keep uses, so
-     * that the leases still end if the cache does see a free. */
+    /* If there is no guard yet, the region is under a keep, or cannot be cached. Fall back on a
+     * weaker guard, which may miss a free. It still makes the leases invalid if the cache does see
+     * one. */
     bool host = rg_is_host(rg_cache->kind(region->answer.kind)->type);
     if (!region->guard && !(region->guard = rg_cache->guard_for_keep(registry->cache, region->first,
                                                                      region->last, host, &terms)))
@@ -271,9 +276,12 @@ bool rg_take_guard(rg_work *work)
 }
 
 /* Whether the neighbouring regions that the plan merges still have their memory. Call this after
- * taking the new guard. Some sources report a free before the pages are unmapped, and a guard taken
- * between the report and the unmapping misses that free. The caller is not freeing the bytes that
- * it asked for, but another thread may be freeing a neighbour's bytes. */
+ * taking the new guard.
+ *
+ * Some sources report a free before the pages are unmapped, and a guard taken between the report
+ * and the unmapping misses that free. That cannot happen to the requested bytes, which the caller
+ * keeps allocated. It can happen to a neighbour's bytes, and then only the neighbour's older guard
+ * shows the free. */
 static bool neighbours_stand(rg_work *work)
 {
     bool stand = true;
@@ -377,7 +385,7 @@ static bool register_region(rg_work *work)
 
 /* The commit */
 
-/* Lock held. For a pending region. */
+/* Lock held. Whether a pending region will serve hits once it is registered. */
 static bool will_serve(const rg_region *region) { return !(mt_load(region->state) & RG_FINAL); }
 
 /* Lock held. Takes away the reference that a pending region has. */
@@ -404,7 +412,7 @@ static rg_cause count_single_use(rg_region *region)
     return is_published ? RG_OTHER_RIGHTS : RG_REMOTE_ONCE;
 }
 
-/* Lock held. Returns the cause of the miss. */
+/* Lock held. Lets the pending region serve hits, and returns the cause of the miss. */
 static rg_cause serve(rg_work *work)
 {
     rg_registry *registry = work->registry;
@@ -468,9 +476,10 @@ void rg_give_up(rg_work *work)
 
 /* One miss */
 
-/* Whether to register this region before ending the dead regions, which rg_miss then ends
- * afterwards. A dead region may be the last holder of a registration that the new region can
- * share. */
+/* Whether to leave the dead regions registered until this region has been registered. With
+ * `shares_blocks`, regions in one block of GPU memory share a registration. Ending a dead region
+ * first could drop the very registration that the new region needs. rg_miss ends the dead regions
+ * afterwards. */
 static bool may_inherit(const rg_work *work)
 {
     const rg_registry *registry = work->registry;
@@ -546,7 +555,8 @@ static rg_region *begin_or_hit(rg_work *work)
         rg_region *region = there ? rg_hit(registry, request, true) : NULL;
         if (region || (!there && !coming))
             return region;
-        if (coming) /* if the wait gives up, this thread registers too */
+        /* If `sleep` returns false, stop waiting for the other thread and register here too. */
+        if (coming)
             may_wait = rg_py_services->sleep(registry, wakes, work->call);
     }
     return NULL;

@@ -1,8 +1,8 @@
 /* A miss: prepare the request, add a pending region, take a guard, call the registrar, commit.
  *
  * The pending region is in the registry from the start, so that a free, an invalidate or the end of
- * a keep can find and mark the region. Python code runs only where a step explicitly calls Python,
- * so no signal handler or finalizer can leave a step half done. */
+ * a keep can find the region and keep it from serving hits. Python code runs only where a step
+ * explicitly calls Python, so no signal handler or finalizer can leave a step half done. */
 #ifndef RG_MISS_H
 #define RG_MISS_H
 
@@ -10,8 +10,9 @@
 
 #define RG_REFUSED "%s refused %" PRIu64 " bytes at %#" PRIx64 /* name, nbytes, address */
 
-/* Returns a region with a reference for the caller, or a publication. Returns NULL after a failure.
- * After an interrupt, the result may be a region or NULL. */
+/* Returns a region with a reference for the caller. For a request to publish, returns the
+ * publication, on which the caller has no reference. Returns NULL after a failure. If
+ * call->interrupt is set, a region may still be returned, and the caller must release it. */
 rg_region *rg_miss(rg_registry *registry, rg_request *request, rg_call *call);
 
 bool rg_register_natively(rg_region *region, rg_call *call);
@@ -44,8 +45,9 @@ bool rg_clear_span(rg_registry *registry, rg_span span, rg_call *call);
 bool rg_enter_plan(rg_work *work); /* lock held; sets work->region */
 void rg_prefault(rg_work *work);
 bool rg_take_guard(rg_work *work); /* sets `uncached` if a free of the pages could go unnoticed */
-/* Widening is wasted on a region that serves only one lease. The exception is a batch whose other
- * rows could not get regions of their own. */
+/* Widening is wasted on a region that serves only one lease. The exception is a registrar that
+ * forbids overlaps. There, the other rows of a batch may have to share this region, because their
+ * own regions would overlap it. */
 mt_inline bool rg_is_too_wide(const rg_work *work)
 {
     return work->plan.wide && work->uncached && !rg_forbids_overlap(work->registry);
@@ -54,7 +56,8 @@ mt_inline bool rg_is_too_wide(const rg_work *work)
  * without failing the call, if this thread cannot finish them. */
 bool rg_end_predecessors(rg_registry *registry, rg_span span, rg_call *call);
 bool rg_call_registrar(rg_region *first, rg_call *call); /* takes a chain of regions */
-bool rg_commit(rg_work *work);  /* false with no failure: try a narrow plan */
+/* If this returns false without failing the call, the caller should retry with a narrow plan. */
+bool rg_commit(rg_work *work);
 void rg_give_up(rg_work *work); /* ends the pending region after any step has returned false */
 
 #endif

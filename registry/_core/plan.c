@@ -45,7 +45,9 @@ static uint64_t widest(const rg_registry *registry)
 {
     const rg_settings *settings = &registry->settings;
     uint64_t limit = settings->most_locked;
-    /* with `holds_owner`, regions are idle only under a keep, where the idle limits do not apply */
+    /* A region over the idle limits would be evicted at its release, so widening it is wasted. With
+     * `holds_owner`, those limits do not matter: a region can be idle only under a keep, where they
+     * do not apply. */
     if (!settings->holds_owner)
         limit = lower(limit, lower(settings->most_idle.bytes, settings->most_idle.memory));
     return registry->registrar.max_size ? lower(limit, registry->registrar.max_size) : limit;
@@ -77,8 +79,9 @@ static rg_owner *owner_of(rg_registry *registry, rg_span span)
     return owner;
 }
 
-/* Returns a region that contains this address, or NULL. Adds the bytes of that region's hits since
- * the last call to owner->asked. A region contributes at most its own size in total. */
+/* Returns a region that contains this address, or NULL. Also adds to owner->asked the bytes that
+ * hits have requested from that region, unless an earlier call has counted them. Over its whole
+ * life, a region adds no more than its own size. */
 static rg_region *credit_neighbour(rg_registry *registry, rg_owner *owner, uint64_t address)
 {
     mt_interval *node = mt_intervals_next(&registry->sets[RG_LOCAL], NULL, address, address);
@@ -102,8 +105,8 @@ static rg_span grown(rg_registry *registry, rg_owner *owner, rg_span span, rg_sp
     owner->covered += size_of(span) - lower(shared, size_of(span));
     if (!owner->spent) /* a single view says nothing about the rest of the buffer */
         return span;
-    /* Register the whole buffer once half of it has been asked for, or once the pieces have cost as
-     * much as the whole would. */
+    /* Register the whole buffer once half of it has been asked for, or once the separate
+     * registrations inside it add up to its size. */
     uint64_t allowed = 2 * owner->asked, spent = owner->spent + size_of(span);
     bool whole_fits = fits(registry, whole);
     if (whole_fits && higher(allowed, spent) >= size_of(whole))
@@ -111,8 +114,8 @@ static rg_span grown(rg_registry *registry, rg_owner *owner, rg_span span, rg_sp
     if (!below == !above || allowed <= owner->covered)
         return span;
 
-    /* With a neighbour on one side only, the views seem to move one way. Extend the region in that
-     * direction. */
+    /* There is a region on one side only, so the program is probably working through the buffer
+     * away from that side. Extend the new region in the same direction. */
     uint64_t ahead =
         lower(allowed - owner->covered, whole_fits ? size_of(whole) - spent : UINT64_MAX);
     ahead -= ahead % registry->registrar.alignment;
@@ -172,8 +175,8 @@ static void merge(rg_registry *registry, const rg_request *request, rg_plan *pla
 
 /* The plan */
 
-/* Where regions must not overlap, one region has to cover all the bytes that later requests may
- * want. */
+/* Extends the region over its whole keep or array. Where regions must not overlap, a later request
+ * for nearby bytes might be unable to get a region of its own, so this region must cover them. */
 static void cover_whole(rg_registry *registry, const rg_request *request, rg_span bounds,
                         rg_plan *plan)
 {
@@ -193,7 +196,8 @@ static void cover_run(rg_registry *registry, const rg_request *request, rg_span 
     uint64_t last = request->run_last;
     if (request->array && !plan->keep)
         last = lower(last, request->owner.last);
-    /* Do not extend a row that defaulted to read-only, because the other rows may be writable. */
+    /* If default access gave only reading, this row's memory is read-only. Do not extend its region
+     * over the other rows, which may be writable. */
     if (last > plan->span.last && plan->grants != (RG_MOST | MEMTYPE_READ))
         plan->span = stretched(registry, plan->span,
                                lower(in_pages(registry, (rg_span){last, last}).last, bounds.last));
@@ -227,8 +231,9 @@ static void widen(rg_registry *registry, const rg_request *request, rg_span boun
     const memtype_info *info = rg_cache->kind(request->answer.kind);
     const rg_span narrow = plan->span;
     bool is_exact = registry->registrar.flags & MEMTYPE_EXACT;
-    /* The region must not affect memory that no lease keeps alive, and a lease on a bare address
-     * keeps no memory alive. */
+    /* With `holds_owner`, a region may cover only memory that a lease keeps alive. A lease on an
+     * array keeps that array alive, so the region can extend within it. A lease on a bare address
+     * keeps nothing alive, so its region is not widened. */
     if (registry->settings.holds_owner && !plan->keep) {
         if (request->array)
             cover_run(registry, request, bounds, plan);
@@ -296,7 +301,9 @@ bool rg_absorb(rg_region *region, rg_chain *chain)
 {
     rg_registry *registry = region->registry;
     mt_intervals *set = &registry->sets[RG_LOCAL];
-    unsigned passed_over = 0; /* capped, because any number of regions can overlap this one */
+    /* Counts the overlapping regions that stay. There can be any number of them, so the search
+     * stops at RG_MOST_MERGED. */
+    unsigned passed_over = 0;
     uint64_t absorbed = 0;
     for (mt_interval *node = mt_intervals_from(set, region->first);
          node && node->first <= region->last && passed_over < RG_MOST_MERGED;

@@ -10,7 +10,7 @@
 typedef enum { RG_NARROW, RG_WIDER, RG_WIDEST } rg_width;
 
 typedef struct {
-    rg_span span; /* the bytes that the region will serve; registered after alignment */
+    rg_span span; /* the bytes to serve; the registration rounds them out to the alignment */
     unsigned grants;
     uint64_t credit;
     rg_keep *keep;    /* or NULL; good only while the lock is held */

@@ -48,7 +48,7 @@ _REPORTS = (frames.MAX_BODY - _REQUEST.size) // 8
 
 
 class _AgreedArena(Arena):
-    """An Arena that frees an unused block only once every rank has reported it."""
+    """An Arena that frees a block only once every rank has reported it as unused."""
 
     recycles = False
 
@@ -74,7 +74,10 @@ class _AgreedArena(Arena):
             self._torn = False
 
     def forget_history(self) -> None:
-        """Rebuilds the free list after a failed growth, so that all ranks choose alike again."""
+        """Rebuilds the free list after an attempt to grow the heap has failed.
+
+        The attempt may have left the ranks' lists different, and they must pick the same offsets.
+        """
         with self._lock:
             self._torn = True
             self._collect()
@@ -126,7 +129,7 @@ class SymmetricHeap(Owner):
         self._refs: dict[int, list[Ref]] = collections.defaultdict(list)  # each rank's chunks
         self._views: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self._reports: collections.Counter[int] = collections.Counter()
-        self._busy = threading.Lock()  # never waited for
+        self._busy = threading.Lock()  # only detects a second thread in `alloc`
         self._broken = ""
         arena, failure, settings = None, None, ""
         try:
@@ -156,7 +159,10 @@ class SymmetricHeap(Owner):
             raise
 
     def alloc(self, nbytes: int, align: int = ALIGN) -> Buffer:
-        """Collective. All ranks must make the same requests in order, and get the same offset."""
+        """Collective. Returns a buffer that has the same offset on every rank.
+
+        All ranks must make the same requests, in the same order.
+        """
         self._arena.check()
         if self._broken:
             raise ShareError(f"The ranks are out of step since {self._broken}. Close this heap.")
@@ -177,7 +183,8 @@ class SymmetricHeap(Owner):
             raise
         finally:
             self._busy.release()
-        if isinstance(outcome, Exception):  # every rank fails alike, so they are still in step
+        # An error that was returned, not raised, occurs on every rank, so the heap stays usable.
+        if isinstance(outcome, Exception):
             raise refusal or outcome
         return outcome
 
@@ -213,7 +220,9 @@ class SymmetricHeap(Owner):
         self._mesh.close()
         for view in list(self._views):
             block_of(view).give_up()
-        self._arena.close()  # waits for the device, so do this before unmapping any peer's chunk
+        # Closing the arena waits for the device, which may still be using peers' chunks. Only after
+        # that is it safe to unmap them.
+        self._arena.close()
         self._refs.clear()
         self._mirrors.clear()
         sweep(thorough=True)
@@ -276,7 +285,8 @@ class SymmetricHeap(Owner):
         arena, deadline = self._arena, self._deadline()
         fds: list[int] = []
         try:
-            # a dummy where a send has the loan's ticket
+            # An offer's first fd tells the sender when the receiver is done with the memory. This
+            # heap does not use it, so send a dummy.
             fds.append(os.open(os.devnull, os.O_RDONLY))
             offer = offer_heap(arena, start, end - start, fds, again=False)
             for rank, link in self._mesh.links.items():

@@ -43,7 +43,8 @@ void rg_take_back(PyObject *leases, PyCFunction exit)
     if (result) {
         Py_DECREF(result);
         PyErr_Restore(type, value, traceback);
-    } else { /* an interrupt or a failure to deregister outranks the earlier exception */
+    } else {
+        /* The release was interrupted, or failed to deregister. Raise its exception instead. */
         Py_XDECREF(type);
         Py_XDECREF(value);
         Py_XDECREF(traceback);

@@ -137,8 +137,9 @@ static __attribute__((noinline)) int finish_release(rg_registry *registry, rg_re
 
 static int api_release(rg_registry *registry, memtype_lease *lease)
 {
-    /* A registry that is up to date cannot have been inherited through a fork. rg_is_up_to_date
-     * comes first, because it reads only memory that the hit has just read. */
+    /* A fork makes a registry out of date, so one that is up to date needs no test for a fork.
+     * Trying rg_is_up_to_date first is cheaper, because it reads only memory that the hit has just
+     * read. */
     if (mt_unlikely(!lease->region || (!rg_is_up_to_date(registry) && rg_is_inherited(registry))))
         return MEMTYPE_INVALID;
     if (mt_unlikely(publishes(lease)))
@@ -158,7 +159,8 @@ static int api_keys(rg_registry *registry, const memtype_lease *lease, memtype_k
         return MEMTYPE_NONE;
     if (!mt_load(region->has_keys)) { /* a registrar in Python is asked once for each region */
         mt_gil gil;
-        if (publishes(lease) && !api_valid(registry, lease)) /* the region may be deregistered */
+        /* A publication that is no longer valid may already have been deregistered. */
+        if (publishes(lease) && !api_valid(registry, lease))
             return MEMTYPE_INVALID;
         if (!rg_cache->enter_python(&gil))
             return mt_fail_with(MT_EXITING);

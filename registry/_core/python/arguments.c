@@ -148,7 +148,8 @@ static bool find_caller(rg_acquiring *acquiring, rg_request *request)
     return acquiring->has_caller;
 }
 
-/* A hint, or a buffer's own context, changes what `detect` says. */
+/* Identifies the memory through Cache.detect if there is a hint, or if the buffer can be detected
+ * only through its object (MT_HAS_CONTEXT). Otherwise the miss identifies it by address. */
 static bool identify(rg_acquiring *acquiring, rg_request *request, const rg_wanted *wanted)
 {
     if (acquiring->hint == Py_None && !has_context(wanted))
@@ -168,7 +169,8 @@ bool rg_describe_request(rg_call *call, rg_request *request)
 {
     rg_acquiring *acquiring = (rg_acquiring *)call;
     const rg_wanted *wanted = acquiring->wanted + (acquiring->one_for_each_row ? request->row : 0);
-    if (PyErr_CheckSignals()) /* a batch may have millions of misses */
+    /* A batch may have millions of misses, so let Ctrl-C interrupt it at each one. */
+    if (PyErr_CheckSignals())
         return rg_note_interrupt(call);
     if (find_owner(acquiring->base->registry, request, wanted) && find_caller(acquiring, request) &&
         identify(acquiring, request, wanted))

@@ -94,15 +94,18 @@ static PyObject *base_end_dead(Base *self, PyObject *search)
     rg_begin_call(&call, true);
     if (rg_require_open(registry, &call)) {
         if (search == Py_True)
-            find_dead(registry, MT_FOR_SWEEP); /* another thread may be freeing the memory */
+            /* Asking a driver about memory that another thread is freeing can crash the driver.
+             * MT_FOR_SWEEP skips the tests that would risk that. */
+            find_dead(registry, MT_FOR_SWEEP);
         rg_end_dead(registry, &call.incidental, &call);
         rg_await_endings(registry, RG_EVERYWHERE, &call);
     }
     return outcome(&call);
 }
 
-/* Runs one pass of the registry's thread. The pass enters Python the way a C thread does, so that
- * the interpreter's exit waits for the current pass, and no further pass starts. */
+/* Runs one pass of the registry's thread. The GIL is already held, but the pass calls enter_python
+ * anyway. That makes the interpreter's exit wait for the current pass, and keeps any further pass
+ * from starting. */
 static PyObject *base_take_turn(Base *self, PyObject *search)
 {
     mt_gil gil;
@@ -133,8 +136,9 @@ static PyObject *base_close(Base *self, PyObject *Py_UNUSED(unused))
 
 /* Garbage collection */
 
-/* How many slots may hold Python objects. A registry with no part in Python has no such slots. Its
- * slots must not be read, because other threads may be changing them without the GIL. */
+/* How many region slots to search for Python objects. This is 0 if neither the registrar nor a
+ * callback is written in Python. The slots of such a registry must not be read here, because other
+ * threads may be changing them without the GIL. */
 static uint32_t slots_with_objects(Base *self)
 {
     return self->registry && self->registry->python ? self->registry->regions.used : 0;
@@ -142,10 +146,11 @@ static uint32_t slots_with_objects(Base *self)
 
 static int base_traverse(Base *self, visitproc visit, void *arg)
 {
-    /* The registrar and its handles must not be finalized before the registry is closed, so they
-     * are hidden from the collector until then. The exception is a registrar that owns its
-     * registry, as after `self.registry = Registry(self)`. Hiding such a registrar would leak the
-     * cycle. */
+    /* Closing the registry needs the registrar and its handles. So they are hidden from the garbage
+     * collector until the registry is closed, and the collector cannot finalize them first. The
+     * exception is a registrar that refers back to its registry, as after `self.registry =
+     * Registry(self)`. The two then form a cycle, which could never be collected if the registrar
+     * were hidden. */
     if (self->registry && (mt_load(self->registry->closed) ||
                            rg_reaches(self->registrar, (PyObject *)self) == RG_REACHES)) {
         for (uint32_t slot = slots_with_objects(self); slot; slot--) {
@@ -160,9 +165,11 @@ static int base_traverse(Base *self, visitproc visit, void *arg)
     return 0;
 }
 
-/* There is no tp_clear, because the collector can break a cycle through a registrar or a callback
- * at another link. If a region's deregistration failed, its buffers are never released, because its
- * key may still be open. */
+/* There is no tp_clear. Any cycle runs through a registrar or a callback, and the collector can
+ * break the cycle by clearing one of the other objects in it.
+ *
+ * The buffers of a region whose deregistration failed are leaked on purpose, because peers may
+ * still be able to use the region's key. */
 static void base_dealloc(Base *self)
 {
     PyObject_GC_UnTrack(self);

@@ -158,7 +158,8 @@ static Batch *read_list(Base *base, PyObject *items, PyObject *names, const rg_o
         rg_wanted wanted = {0};
         PyObject *item = PyList_GetItem(items, (Py_ssize_t)i);
         bool read = true;
-        /* Copy the row to a tuple, so that the caller cannot drop its buffer. */
+        /* The batch borrows the buffer object from this row. If the row is a list, other code could
+         * remove the buffer from it, so replace the row with a tuple. */
         if (PyList_Check(item))
             read = (item = PyList_AsTuple(item)) && !PyList_SetItem(items, (Py_ssize_t)i, item);
         read = read && read_item(base, item, options, &wanted);
@@ -260,7 +261,8 @@ PyObject *rg_acquire_many_from_python(Base *base, PyObject *args)
     if (!PyArg_ParseTuple(args, "OOOOOO", &given, &names, &options.access, &options.hint,
                           &options.span, &options.wait))
         return NULL;
-    options.any_order = names != Py_None; /* a manifest can carry the layout */
+    /* Named buffers need not be in C order, because a manifest tells peers their strides. */
+    options.any_order = names != Py_None;
     if (!rg_is_open(base->registry))
         return NULL;
     Batch *self = (PyList_Check(given) ? read_pairs : read_table)(base, given, &options);

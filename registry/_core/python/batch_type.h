@@ -10,7 +10,9 @@ typedef struct {
     rg_region *region;
     size_t held;      /* rows that are not released, and have not become a Lease */
     rg_record record; /* zeros for empty rows */
-    bool hands_over;  /* during the release: the region may need its rows' buffers */
+    /* Set during the release, if the region may have to keep the rows' buffers alive afterwards.
+     * See rg_hand_over. */
+    bool hands_over;
 } Group;
 
 typedef struct {
@@ -19,7 +21,8 @@ typedef struct {
     size_t count, group_count;
     rg_role role;
     bool released, moved, hides_owners;
-    /* A row that the collector released; cleared when `release` is called. */
+    /* If the garbage collector released the batch, the first row that was still held, to name in
+     * the warning. Cleared when `release` is called. */
     memtype_range collected;
     memtype_range *rows;
     Group *groups;

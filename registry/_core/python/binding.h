@@ -61,8 +61,9 @@ mt_inline rg_record rg_record_of(const rg_region *region)
 
 /* lease.c */
 
-/* How a lease, or a row of a batch, holds its region: by a reference, as its publisher, or only as
- * an observer. The rows of publish_many observe. */
+/* How a lease, or a row of a batch, holds its region: by a reference, as its publisher, or as an
+ * observer. An observer can test the region, but does not keep it registered. The rows of
+ * publish_many are observers. */
 typedef enum { RG_REFERS, RG_PUBLISHES, RG_OBSERVES } rg_role;
 
 typedef struct {
@@ -100,9 +101,14 @@ PyObject *rg_remote_handles(Base *self, PyObject *unused);
 
 /* holding.c */
 
-/* Call this after a release and its rg_finish. If the region is due to end but is still registered,
- * the region holds `owner` until the deregistration. If the registrar's `_write_holds` has a dict
- * for the region's handle, that dict holds `owner` too. Returns false if neither needs `owner`. */
+/* Keeps a released buffer's `owner` alive while a device may still reach the buffer. Call this
+ * after the release and its rg_finish. Returns false if `owner` is not needed. It can be needed in
+ * two ways:
+ *
+ * A region that is due to end, but is still registered, holds `owner` until the deregistration.
+ *
+ * A registrar whose peers can write even after a deregistration has `_write_holds`, which maps
+ * handles to dicts. If the region's handle is there, `owner` is added to its dict. */
 bool rg_hand_over(Base *base, rg_region *region, const rg_record *record, rg_role role,
                   memtype_range range, PyObject *owner);
 
@@ -192,7 +198,7 @@ mt_inline bool rg_succeeded(rg_call *call) { return rg_went_well(call) || rg_rai
 
 /* What _core.install has been given. */
 typedef struct {
-    PyObject *accesses[16]; /* every member of Access, by value */
+    PyObject *accesses[16]; /* every member of Access, indexed by its value */
     PyObject *region, *error;
     PyObject *checked_range, *refuse_layout, *bounds;
     PyObject *explain, *log, *name_row, *from_signal_handler;
