@@ -14,7 +14,7 @@ CALLED_FROM = " <- "
 WRAPPER = " (wrapper)"
 """The suffix of a frame whose call only forwards the enclosing function's parameters."""
 OTHERS = "(others)"
-"""The label that all further names or stacks share, once their table is full."""
+"""A table of counts has limited rows. Names or stacks that do not fit are counted under this."""
 NOT_CALLERS = frozenset(["memtype", "registry", "contextlib", "runpy", "threading"])
 
 _FRAMES = 4

@@ -96,15 +96,18 @@ class Table:
     def describe_host(
         self, address: int, last: int, keep: bool, /
     ) -> tuple[MemInfo, int, int, bool] | None:
-        """The host mapping at an address, its trust and flags, and whether it may be cached."""
+        """The host mapping at an address, as (info, trust, flags, whether it may be cached).
+
+        _core/cache/cache.h defines the values of `trust` and `flags`.
+        """
     def fill(
         self, since: int, at: int, answer: _Answer, keep: bool, learn: bool, /
     ) -> tuple[MemInfo, bool]:
         """Offers an answer to the table.
 
-        Returns the part of the answer that no more trusted entry covers, and whether that part was
-        cached. With `learn`, C reuses the answer for later allocations that have the same signature
-        (see _core/cache/driver_miss.h).
+        The answer is first narrowed, so that it overlaps no entry that takes precedence. Returns
+        the narrowed answer, and whether it was cached. With `learn`, C reuses the answer for later
+        allocations that have the same signature (see _core/cache/driver_miss.h).
         """
     def record(self, address: int, nbytes: int, answer: _Answer, /) -> None: ...
     def forget(self, address: int, nbytes: int, /) -> None: ...
@@ -164,7 +167,7 @@ class Guard:
         """
     @property
     def _freed_range(self) -> tuple[int, int] | None:
-        """The `(address, nbytes)` from the lowest to the highest byte known to be freed."""
+        """The smallest `(address, nbytes)` that covers every byte known to be freed, or None."""
     @classmethod
     def _make(
         cls,

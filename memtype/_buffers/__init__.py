@@ -86,7 +86,8 @@ def describe(buffer: object) -> Description:
         return found
     root, handler = _root(buffer)
     if handler.route == "numpy" and not extent(root)[1]:
-        # Some extensions wrap their own memory in an array whose base is an empty array.
+        # Some extensions wrap their own memory in an array whose base is an empty array. Such a
+        # base says nothing about the memory, so accept the array, and do not test it for moves.
         return found._replace(flags=found.flags & ~Flag.CAN_MOVE)
     raise ValueError(
         f"this view reaches outside the {type(root).__name__} that it was cut from: that has been "
@@ -167,7 +168,10 @@ def caveat_of(found: Description, *, any_order: bool = False) -> str | None:
 
 @_core.provide
 def require_values(buffer: Any) -> None:
-    """For `segments`: raises if the bytes are not the values, and waits for JAX to compute them."""
+    """Makes sure that a buffer's raw bytes hold its values, for `segments`.
+
+    Raises if they never will, as for a quantized tensor. Waits if JAX is still computing them.
+    """
     found = describe(buffer)
     if found.caveat:
         raise ValueError(f"{caveat_of(found)}.")

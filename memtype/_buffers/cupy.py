@@ -16,7 +16,8 @@ from memtype._buffers.description import (
     loaded_class,
 )
 
-# For memory that CuPy borrows, the size that it reports ignores strides, or is 0.
+# CuPy's classes for memory that it borrows. Their `size` cannot be used as a bound: it is 0, or it
+# leaves out the gaps between strided elements.
 _BORROWED = ("UnownedMemory", "DLPackMemory")
 
 

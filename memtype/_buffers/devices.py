@@ -11,7 +11,10 @@ DLPACK_WITH_STREAMS = (2, 10, 13)  # CUDA, ROCm and CUDA's managed memory
 
 
 def gpu_backend(buffer: object) -> str | None:
-    """The real vendor of an array that claims to be on CUDA, as ROCm builds' arrays also do."""
+    """The real vendor of an array that claims to be on CUDA.
+
+    The claim is not enough, because the ROCm builds of torch and CuPy make it too.
+    """
     vendor = _vendors.of_package("torch" if hasattr(buffer, "data_ptr") else "cupy")
     return vendor.name if vendor else None
 

@@ -31,7 +31,11 @@ _ARROW_NAMES = {"halffloat": "float16", "float": "float32", "double": "float64"}
 
 
 def name(dtype: object) -> str:
-    """Takes a framework's dtype, a type string, a struct format as bytes, or DLPack's triple."""
+    """The name of an element type.
+
+    `dtype` is a framework's dtype, a type string, a struct format as bytes, or DLPack's (code,
+    bits, lanes).
+    """
     if isinstance(dtype, tuple):
         return _of_dlpack(*dtype)
     if isinstance(dtype, bytes):

@@ -1,8 +1,8 @@
 """JAX's arrays, read through `unsafe_buffer_pointer`.
 
-On the CPU a lease also holds a DLPack export, so that donating the array copies its memory instead
-of freeing it. On a GPU an export would make donation fail, so the lease holds none, and donation
-ends the lease.
+A program can *donate* an array to a JAX computation, which frees the array's memory. On the CPU a
+lease holds a DLPack export, which makes JAX copy that memory instead. On a GPU an export would make
+donation fail, so the lease holds none, and donation ends the lease.
 """
 
 import contextlib
@@ -96,7 +96,8 @@ def _is_computed(array: Any, exports: list[object]) -> bool:
 def _layout(array: Any) -> tuple[int, tuple[int, ...], tuple[int, ...] | None]:
     """The item size, shape and strides."""
     nbytes, itemsize, shape = array.on_device_size_in_bytes(), array.dtype.itemsize, array.shape
-    # elements share bytes, so an element has no address of its own
+    # If several elements share a byte, they have no addresses of their own, so describe plain
+    # bytes.
     if nbytes != array.size * itemsize:
         return 1, (nbytes,), None
     if len(shape) < 2:

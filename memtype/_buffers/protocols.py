@@ -1,7 +1,8 @@
-"""Reads all other objects, through the buffer protocol, DLPack or an array interface.
+"""Reads the objects that have no framework's file, by buffer protocol, DLPack or array interface.
 
-Such an object may be pointed at other memory at any time, so its Description's `owner` includes the
-object itself. Nothing here waits for a GPU, unless a DLPack producer refuses `stream=-1`.
+Such an object may be pointed at other memory at any time. So its Description's `owner` includes the
+object itself, which lets a lease check where the object points now. Nothing here waits for a GPU,
+unless a DLPack producer refuses `stream=-1`.
 """
 
 import functools
@@ -103,7 +104,10 @@ def _ctypes_bounds(data: Any) -> Bounds | None:
 
 
 def _ctypes_parent(data: Any) -> object:
-    """The ctypes array or structure that contains `data`. A pointer's target has no parent."""
+    """The ctypes array or structure that contains `data`, or None.
+
+    For a pointer's target, `_b_base_` is the pointer, which does not contain the target.
+    """
     outer = data._b_base_
     return None if _is_scalar(type(outer)) else outer
 
@@ -210,7 +214,9 @@ def _from_interface(buffer: object, interface: Any, name: str) -> Description:
             found = found._replace(work=lambda vendor, at: waiting.stream(vendor, handle, at))
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
         raise ValueError(f"{type(buffer).__name__}.{name} is malformed: {error!r}") from error
-    if name == _SYCL:  # dpctl's flag says "writable", though its documentation says "read-only"
+    if name == _SYCL:
+        # Ignore the interface's read-only flag. dpctl documents the flag as "read-only", but sets
+        # it to mean "writable".
         place = (MemType.DEVICE, "level_zero", None)
         context = interface.get("syclobj")
         work = (lambda *_: waiting.sycl_queue(context)) if waiting.is_sycl_queue(context) else None

@@ -141,7 +141,11 @@ def _describe_tensor(tensor: Any) -> Description:
 
 
 def _packed_size(tensor: Any, in_a_byte: int, stored: int) -> int:
-    """torch packs each row into whole bytes, but counts offsets and strides as if unpacked."""
+    """The size in bytes of a tensor whose elements are smaller than a byte.
+
+    torch packs each row into whole bytes, but counts offsets and strides as if the elements were
+    not packed. So a view cannot be located, and is refused.
+    """
     *outer, row = tensor.shape or (1,)
     nbytes: int = math.prod(outer) * -(-row // in_a_byte)
     if tensor.storage_offset() or not tensor.is_contiguous() or nbytes != stored:

@@ -39,9 +39,10 @@ def raise_wait_error(vendor: str, code: int) -> NoReturn:
 
 
 def _vendor(backend: str | None) -> _vendors.Vendor:
-    """The vendor that owns the memory.
+    """The vendor whose streams to wait for.
 
-    If the memory's vendor has no streams, returns the vendor whose GPUs the program uses.
+    That is the memory's own vendor, if it has streams. Otherwise it is the vendor whose GPUs the
+    program uses.
     """
     named = _vendors.VENDORS.get(backend or "")
     if named and "streams" in named.parts:
@@ -67,10 +68,13 @@ def _calls_of(vendor: _vendors.Vendor) -> object:
 def current_streams(framework: str, has_array: int) -> object:
     """Tells C how to find the current stream of "torch" or "cupy", which is already imported.
 
-    Returns the vendor's wait calls, the DLPack exchange table if any, and a function that gives a
-    device's current stream. Asking for a stream would start the framework's use of the GPU. So
-    until that has started, this returns None, or a function that tells whether it has. `has_array`
-    says that the caller has seen one of the framework's arrays on a GPU, which proves the start.
+    Returns a tuple: the vendor's wait calls, the DLPack exchange table if any, and a function that
+    gives a device's current stream.
+
+    There is no tuple until the framework has started to use a GPU, because asking for a stream
+    would make it start. Until then the result is None, or a function that C can call to learn
+    whether it has started. `has_array` means that the caller has seen one of the framework's arrays
+    on a GPU, so it must have started.
     """
     module = sys.modules[framework]
     cuda = getattr(module, "cuda", None)  # missing while another thread imports the framework

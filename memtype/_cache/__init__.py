@@ -183,9 +183,10 @@ class Cache(_core.Detector):
         """Reports an allocation, which replaces what it overlaps.
 
         If `type` is a `MemInfo`, it supplies every field except the bounds. If `type` is UNKNOWN,
-        the first `detect` asks the drivers. The entry stays until `forget`. With `trusted=False`
-        the entry is instead checked and evicted like a driver's answer, and is UNKNOWN unless a
-        driver can check it.
+        the first `detect` asks the drivers.
+
+        The entry stays until `forget`, unless you pass `trusted=False`. An untrusted entry is
+        checked and evicted like a driver's answer. If no driver can check it, it is UNKNOWN.
         """
         start, nbytes = checked_range(address, nbytes)
         if not isinstance(type, MemInfo):

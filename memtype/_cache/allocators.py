@@ -15,7 +15,10 @@ from memtype._buffers.description import Bounds, loaded_class
 
 
 def libc_memory(owner: object) -> Bounds | None:
-    """The `(start, end)` of the allocation under a View's owner, if its allocator uses libc."""
+    """The `(start, end)` of the allocation that holds a buffer, or None unless it came from libc.
+
+    `owner` is the `owner` field of the buffer's View.
+    """
     root, bounds = _buffers.allocation(owner)
     kind: Any = type(root)
     if f"{kind.__module__}.".startswith("memtype.heap."):
@@ -24,7 +27,10 @@ def libc_memory(owner: object) -> Bounds | None:
 
 
 def _heap_block(holder: Any) -> Bounds:
-    """The bounds of a heap's block. `holder` is a Buffer, or the Ref that its exports hold."""
+    """The bounds of a block from memtype.heap.
+
+    `holder` is the heap's Buffer, or a Ref, which keeps the block alive for an exported view.
+    """
     block = holder.block if hasattr(holder, "block") else holder._block
     return block.address, block.address + block.nbytes
 
@@ -36,7 +42,8 @@ def _test_for(kind: type) -> Callable[[Any], bool]:
     if issubclass(kind, loaded_class("torch", "UntypedStorage")):
         return _is_torchs
     pythons = (bytes, bytearray, loaded_class("mmap", "mmap"), loaded_class("array", "array"))
-    # A ctypes object has bounds only if it owns its memory.
+    # `_b_needsfree_` identifies a ctypes object. One that wraps foreign memory has no bounds, so
+    # `libc_memory` has already rejected it.
     known = issubclass(kind, pythons) or hasattr(kind, "_b_needsfree_")
     return lambda _: known
 

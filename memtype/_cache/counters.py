@@ -17,7 +17,7 @@ class Counters:
         self.counts = {"hints": 0, "unknown": 0, "driver_calls": 0}
         self.seconds = {"slow": 0.0}
         self.hits: dict[int, int] = {}
-        """Keyed by 8 * the driver's number + the type's number, as `misses` is."""
+        """Counts of hits. Here and in `misses`, a key is `8 * driver number + type number`."""
         self.misses: dict[int, int] = {}
         self.sizes: dict[int, int] = {}
         self.reasons: dict[str, int] = {}

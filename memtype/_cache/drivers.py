@@ -16,7 +16,8 @@ from memtype._types import MemInfo, MemType, Origin
 from memtype.drivers.host import HOST, HostDriver
 
 _RETRY_SECONDS = 1.0
-# more than 1, because a finalizer or signal handler may call `detect` during a query
+# The most driver calls that may be nested on one thread. It is more than 1 because a finalizer or a
+# signal handler may call `detect` during a query.
 _MAX_DEPTH = 4
 
 
@@ -94,7 +95,7 @@ class Slot:
         )
 
     def flags(self, info: MemInfo) -> int:
-        """The entry's flags for an answer. They say whether a guard can rely on its stamp."""
+        """The flags to cache with an answer. They are 0 if a guard can rely on the stamp."""
         pinned_later = info.origin is Origin.REGISTERED or (
             info.origin is None and info.type is MemType.PINNED
         )

@@ -72,7 +72,10 @@ class Resolver:
     def resolve(
         self, address: int, nbytes: int, keep: bool, bare: bool
     ) -> tuple[MemInfo, int, bool]:
-        """Returns the answer, the number of the last driver behind it, and whether it missed."""
+        """Returns the answer, a driver's number, and whether any part of the range was a miss.
+
+        If the range spans several entries, the driver is that of the last entry read.
+        """
         entry, end = self.table.entry, address + nbytes
         parts: list[MemInfo] = []
         missed = False
@@ -118,7 +121,8 @@ class Resolver:
                 self.table.report(
                     answer.info.base, answer.info.base + answer.info.size - 1, False, False
                 )
-                return self.fill(address, end, keep, bare=False)  # the hooks can watch it now
+                # The hooks are running now, so ask again to get an entry that they watch.
+                return self.fill(address, end, keep, bare=False)
             return answer
         objection, maybe_gpu = host.objection(address) if self.drivers.host else ("", False)
         if maybe_gpu and self.drivers.load_latecomers():
@@ -234,9 +238,10 @@ class Resolver:
         return answer if info is answer.info else answer._replace(info=info)
 
     def record_untrusted(self, address: int, nbytes: int, info: MemInfo) -> None:
-        """Records a range to be checked by its stamp, if one stamp covers all of it.
+        """Records a range without taking `info` on trust.
 
-        Otherwise the first detect asks the drivers.
+        If a driver gives the same stamp for both ends of the range, hits check that stamp. If none
+        does, the first `detect` asks the drivers what the memory is.
         """
         answer = Answer(info, _core.UNVERIFIED)
         if info.type not in (MemType.HOST, _UNKNOWN):

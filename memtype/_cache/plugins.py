@@ -123,7 +123,7 @@ def _asked_for(kind: Kind, given: Iterable[Any] | None) -> list[Any] | None:
         for mistake in filter(None, objections.values()):
             warn("MEMTYPE_%sS: %s", kind.upper(), mistake)
         known = [name for name, objection in objections.items() if not objection]
-        # A misspelt name must not turn everything off.
+        # If every name was misspelt, choose automatically (None) rather than load nothing.
         return None if names and not known else known
     if isinstance(given, str) or not isinstance(given, Iterable):
         raise TypeError(f"{kind}s must be a list of names and objects, such as [{given!r}]")

@@ -147,8 +147,12 @@ class SourceSet:
         """Brings the table in line with the active sources and drivers.
 
         Other threads keep reading the table meanwhile, so the order matters. First listen for a new
-        source's events, then drop the entries made without that source, and only then let host hits
-        skip a driver. Dropping the entries also rejects the answers of misses that are under way.
+        source's events. Then drop the entries made without that source, which also rejects the
+        answers of misses that are under way.
+
+        A hit on host memory normally asks each driver whether it has claimed the address. That is
+        needless if the driver's source reports every allocation, but it is turned off only as the
+        last step.
         """
         with self._lock:
             drivers = self._drivers
@@ -278,7 +282,10 @@ class SourceSet:
                 self._rewire()
 
     def after_fork(self) -> None:
-        """Stops the sources in a forked child, which has no watches and must not call a GPU."""
+        """Stops the sources in a forked child.
+
+        Their watches on memory are not inherited, and a child must not call a GPU's driver.
+        """
         self._lock, self._starting = RLock(), RLock()
         self._next_try, self._retry_after = 0, _FIRST_RETRY_NS
         self._tried = set()

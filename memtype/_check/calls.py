@@ -100,8 +100,9 @@ def deregisters(
             call, found = Call(args, kwargs), None
             with ledger.never_failing(name):
                 if found := owner(call):
-                    # Count the registrations as ended before the call, even though the call may
-                    # fail. A missed error is better than a false one.
+                    # Count the registrations as ended before the call. If the call then fails, the
+                    # checker stops watching them too early and may miss an error. That is better
+                    # than reporting a false one.
                     ending = None
                     try:
                         ending = keys(call)

@@ -1,8 +1,10 @@
-"""What the checker keeps for the whole process: its owners, its findings, a lock and a thread.
+"""What the checker keeps for the whole process: its Owners, its findings, a lock and a thread.
 
 A finalizer or a signal handler may deregister at any point, on a thread that holds any lock. So if
-our lock is taken, a change is queued, and the lock's holder runs it. Twice a second a thread
-*sweeps*: it checks all registrations, since this process never sees a peer use one.
+our lock is taken, a change is queued, and the lock's holder runs it.
+
+A remote peer can use a registration without any call in this process, so checking at each call is
+not enough. Twice a second the thread therefore checks all registrations, which is called a *sweep*.
 """
 
 import contextlib
@@ -24,7 +26,7 @@ from memtype._report.dump.schema import CheckRecord, Finding
 
 _SWEEP_SECONDS = 0.5
 _REST = 50
-"""After a sweep, the thread rests for at least this many times the sweep's duration."""
+"""A sweep that uses t seconds of CPU is followed by at least `_REST * t` seconds of sleep."""
 _PATIENCE_SECONDS = 0.2
 _REMEMBERED = 4096
 
@@ -50,8 +52,8 @@ class Ledger:
     def start(self) -> None:
         with contextlib.suppress(IndexError):
             self._unstarted.pop()  # atomic, so only one thread goes on
-            # Import this module now. A later import could map a library at the address of a freed
-            # buffer.
+            # Import the reporting module now. A later import could map a library at the address of
+            # a freed buffer, and so change the very pages that are being reported on.
             late("memtype._report.render.findings")
             cache()
             triggers.report_checks(self.snapshot, self._finish)
@@ -179,7 +181,7 @@ class Ledger:
 
 _ledger = Ledger()
 owners: dict[int, Owner] = {}
-"""By the id of the object that holds the registrations."""
+"""Each Owner, keyed by the `id` of the library's object that holds the registrations."""
 
 
 def known(holder: object) -> Owner | None:

@@ -13,7 +13,7 @@ _LAST_MEMORY = 1  # DRAM_SEG and VRAM_SEG come first. The other segments are fil
 _HOLDS_NO_PAGES = "POSIX"  # this back end's registration does nothing, on any machine
 
 _backends: "weakref.WeakKeyDictionary[Any, list[int]]" = weakref.WeakKeyDictionary()
-"""For each agent, the handles of its back ends other than POSIX."""
+"""For each agent, the handles of its back ends that pin pages, which is all but POSIX."""
 
 
 def wrap(bindings: ModuleType) -> None:
@@ -59,7 +59,8 @@ def _rows_by_backend(call: Call) -> list[list[Row]]:
 
 
 def _rows(call: Call) -> list[Row]:
-    return next(iter(_rows_by_backend(call)), [])  # one call counts as one registration
+    # Take only the first back end's rows, so that a range is not counted once for each back end.
+    return next(iter(_rows_by_backend(call)), [])
 
 
 def _keys(call: Call) -> list[Hashable]:
@@ -151,7 +152,12 @@ def _release(function: Any) -> Any:
 
 
 def _strided(rows: Any, indices: list[int]) -> list[tuple[int, int]]:
-    """The blocks at `indices`, numbered across rows of (address, length, device, stride, count)."""
+    """The `(address, nbytes)` of the blocks at `indices`.
+
+    Each row is (address, length, device, stride, count), and describes `count` blocks that start
+    `stride` bytes apart. Blocks are numbered from 0, through the first row, then the second, and so
+    on.
+    """
     ends, found = rows[:, 4].astype("int64").cumsum(), []
     for index, row in zip(indices, ends.searchsorted(indices, "right"), strict=True):
         address, nbytes, _, stride, count = map(int, rows[row])

@@ -47,8 +47,8 @@ _serials = itertools.count()
 guarded_by_the_program: set[int] = set()
 """The start addresses of the program's own guards.
 
-A program that guards a buffer may keep a stale registration, because the guard tells the program
-not to use it.
+It is not an error to hold a stale registration of such a buffer, because the guard tells the
+program not to use the registration.
 """
 
 
@@ -58,7 +58,7 @@ class Registration:
     stack: str
     serial: int
     sweeps: int = 0
-    """How many sweeps have found new pages under it."""
+    """How many sweeps (see ledger.py) have found new pages where this registration's have gone."""
     reported: bool = False
 
 
@@ -73,7 +73,10 @@ class Owner:
         self.handles: dict[int, Any] = {}
         """The library's transfer handles. Only its wrappers use them."""
         self.stands: Callable[[int], bool] = lambda address: True
-        """A function of an address: False if the registration there has ended unseen by us."""
+        """Says whether the registration at an address may still exist.
+
+        It returns False if the registration was ended by a call that the checker does not wrap.
+        """
         self._guards: dict[Registration, Guard] = {}
         self._found: dict[tuple[int, int], Guard] = {}
         """For the range of each recent transfer, the guard of the registration that covered it."""
@@ -199,7 +202,10 @@ class Owner:
             self._stale.setdefault(registration)
 
     def _stale_under(self, start: int, end: int) -> Registration | None:
-        """The stale registration a transfer would use, unless a sound one covers the range."""
+        """The stale registration that a transfer of this range would use.
+
+        None if the range is not registered, or if a registration still has its pages there.
+        """
         covering: dict[tuple[int, int], Registration] = {}
         for each in self._overlapping(start, end):
             if each.pages.start <= start < end <= each.pages.end:
@@ -246,8 +252,8 @@ class Owner:
     def _share_refilled(self, stale: Registration) -> float:
         """The fraction of the registration's lost range where new pages now lie.
 
-        It is 0 if new pages do no harm: the registration has ended, or the program has its own
-        guard on the range.
+        Returns 0 if there is nothing to report: the registration was reported already, or may have
+        ended, or the program has its own guard on the range.
         """
         if stale.reported or stale.pages.start in guarded_by_the_program:
             return 0
@@ -259,7 +265,9 @@ class Owner:
     def sweep(self) -> None:
         self._refresh_all()
         shrinking, self._count_at_sweep = self._count < self._count_at_sweep, self._count
-        if shrinking:  # the program is deregistering, and the stale ones may be next
+        if shrinking:
+            # The program is deregistering, and may be about to reach the stale registrations. So do
+            # not count this sweep against them.
             return
         deadline = time.thread_time() + _LOOKING_SECONDS
         for stale in list(self._stale):

@@ -13,7 +13,8 @@ _LARGE = 64 << 20
 _SAMPLES = 8
 _ON_A_GPU = (MemType.DEVICE, MemType.MANAGED)
 
-_mincore = ctypes.PyDLL(None).mincore  # PyDLL keeps the GIL; taking it back could cost 5 ms
+# A call through PyDLL keeps the GIL. Once released, the GIL could take 5 ms to get back.
+_mincore = ctypes.PyDLL(None).mincore
 _mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p]
 
 
@@ -40,7 +41,10 @@ class Pages:
         self.guard: Guard | None = None
         self._file: _mappings.Mapping | None = None
         self._calls: Guard | None = None
-        """For a mapped file, a guard that ends only on a memory call by this process."""
+        """For a mapped file, a second guard that ignores changes to the file, such as truncation.
+
+        It ends only when this process makes a call such as munmap, mmap or madvise on the range.
+        """
         self._watch()
 
     @property
@@ -70,9 +74,10 @@ class Pages:
             self.gap = "no source reports frees of host memory: see `memtype doctor`"
 
     def update(self) -> bool:
-        """Sets `lost` from the guard.
+        """If the guard has seen a free, stores the freed range in `self.lost`.
 
-        Returns False if the guard has ended without proof that the pages are gone.
+        Returns False if the guard has ended without proof that the pages are gone, and otherwise
+        True.
         """
         if self.guard is None or self.guard.valid:
             return True
@@ -93,9 +98,9 @@ class Pages:
         return bool(self._file and now and now.shared and now.backing == self._file.backing)
 
     def _maps_the_same_pages(self, address: int) -> bool:
-        """Whether the same pages of the file are still mapped.
+        """Whether a call that seemed to free a file's pages has left those same pages mapped.
 
-        Shared pages belong to their file, so they survive madvise and a new mmap.
+        Shared pages belong to their file, so they survive madvise, or a new mmap of that file.
         """
         return bool(self._calls and not self._calls.valid and self._is_same_file(address))
 
@@ -112,7 +117,9 @@ class Pages:
         pages = _samples(*self.lost)
         if self.on_a_gpu:
             found = [page for page in pages if cache().detect(page, 1).type in _ON_A_GPU]
-        else:  # Skip read-only pages, because an import may map a library into any unmapped range.
+        else:
+            # An import may map a library into the freed range, which is not the program reusing it.
+            # To leave libraries out, count only writable pages.
             found = [page for page in pages if _is_resident(page) and _is_writable(page)]
         return len(found) / len(pages)
 

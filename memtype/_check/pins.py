@@ -1,7 +1,7 @@
 """Host memory that is pinned for a GPU, through torch, CuPy or cuda-python.
 
-A pin belongs to the whole process, so one library may unpin what another pinned. Any GPU copy may
-use a pin, so the checker does not see its uses.
+A pin belongs to the whole process, so one library may unpin what another pinned. The checker does
+not see when a pin is used, because any GPU copy may use one and copies are not wrapped.
 """
 
 from collections.abc import Callable

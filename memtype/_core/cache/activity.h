@@ -20,13 +20,14 @@ typedef struct {
      * holds `hook`. */
     void *_Atomic *slot;
     void *hook;
-    /* Returns whether a probe has shown that the driver's calls move the count. It is called before
-     * each check that might be remembered for an epoch: on any thread, with no lock held, and
-     * perhaps without the GIL. */
+    /* Returns whether the counting is known to work: a trial call to the driver has raised `calls`.
+     * This is called before each check that might be remembered for an epoch. It may run on any
+     * thread, with or without the GIL, and no lock is held. */
     bool (*proven)(void);
-    /* Whether a VMM chunk is accessible now. An inaccessible chunk can be unmapped with no kernel
-     * call, and removing access does not change its stamp. So each check of a VMM chunk calls this,
-     * under the same conditions as `proven`. */
+    /* Whether a VMM chunk is accessible now. A check of an inaccessible chunk must not be
+     * remembered, because such a chunk can be unmapped with no kernel call. The stamp does not show
+     * whether access was removed, so this function is asked as well. Like `proven`, it may run on
+     * any thread, with or without the GIL, and no lock is held. */
     bool (*has_access)(uint64_t address, int device);
     /* Returns the milliseconds since any other thread last returned from the kernel. With
      * `counting_queries` any call counts, and without it only calls that can change memory. The

@@ -27,9 +27,10 @@ static void after_fork(void)
     pthread_mutex_unlock(&caches_lock);
 }
 
-/* Runs before a page is marked for a guard. If the event ring overflows, a cache infers the lost
- * frees from the marks that were cleared (pieces.c). Setting a mark again would hide a free, so
- * every cache applies its events first. */
+/* Makes every cache apply its events. This runs before a page is marked for a guard. A free clears
+ * the marks of its pages, and after the event ring overflows, a cache finds the lost frees by
+ * looking for cleared marks (pieces.c). If a freed page were marked again before the cache had
+ * looked, the cache would miss that free. */
 static void sync_all_caches(void)
 {
     static uint64_t synced_count;
@@ -183,8 +184,8 @@ static void drop_all_of(mt_cache *cache, unsigned drivers)
                 erase_answer(cache, &entry, MT_PAGES_UNKNOWN);
 }
 
-/* Call this when any host page may have changed. It also drops the answers for host pages that a
- * driver has pinned. */
+/* Drops the answers for all host pages, including those that a driver has pinned. Call this when
+ * host pages may have changed and it is not known which. */
 static void drop_host_answers(mt_cache *cache)
 {
     mt_entry entry;
@@ -195,21 +196,24 @@ static void drop_host_answers(mt_cache *cache)
                 erase_answer(cache, &entry, MT_PAGES_UNKNOWN);
 }
 
-/* A host source has missed events, so the guards that depend on that source end. Guards that rest
- * on a keep are only marked as doubted, because no free was seen. */
+/* Call this when a host source has missed events. The guards that depend on a host source end.
+ * Guards that rest on a keep stay valid, because no free was seen, but they are told
+ * MT_PAGES_DOUBTED so that they get no new users. */
 static void lose_host_pages(mt_cache *cache)
 {
     mt_pieces_tell(&cache->guarded, 0, UINT64_MAX, MT_BY_HOST_SOURCE, MT_PAGES_UNKNOWN);
     mt_pieces_tell(&cache->guarded, 0, UINT64_MAX, MT_BY_HOST_KEEP, MT_PAGES_DOUBTED);
 }
 
-/* The kinds of proof (pieces.h) whose guards this event affects. */
+/* Which guards this event affects, as MT_BY_* bits. Each bit is a "proof": one way in which a guard
+ * notices changes (pieces.h). */
 static unsigned proofs_hit_by(const mt_event *event)
 {
     unsigned keeps = event->kind == MT_CHANGED ? 0 : MT_BY_KEEP;
-    /* A userfaultfd event can arrive after the address has been mapped and guarded again. So the
-     * event ends only MT_BY_USERFAULTFD guards, which waited for late events when they were made,
-     * and not the guards of other host sources. */
+    /* A userfaultfd event can arrive late, after the address has been mapped again and has a new
+     * guard, which the event must not end. A new MT_BY_USERFAULTFD guard is safe, because it is
+     * made only after waiting for late events. The guards of other host sources are made without
+     * that wait, so userfaultfd events skip them. */
     if (event->channel == MT_USERFAULTFD)
         return MT_BY_USERFAULTFD | keeps;
     return (event->channel & MT_HOST_CHANNELS ? MT_BY_HOST_SOURCE : 0) | keeps;
@@ -280,8 +284,9 @@ mt_inline bool lags_in(mt_cache *cache, unsigned ring, unsigned channels)
     return channels & channels_of[ring] && head_of(ring) != mt_load(cache->cursors[ring]);
 }
 
-/* Call this after reading the host ring, because the wait for that ring's head can itself report a
- * loss. */
+/* Whether a host source has called mt_events_lose since the cache last looked. Call this after
+ * reading the host ring, because mt_events_head itself calls mt_events_lose if its wait times
+ * out. */
 mt_inline bool has_losses(mt_cache *cache, unsigned channels)
 {
     return channels & MT_HOST_CHANNELS && mt_load(mt_events.losses) != mt_load(cache->seen_losses);
@@ -301,7 +306,8 @@ void mt_cache_lock(mt_cache *cache)
 
 void mt_cache_catch_up(mt_cache *cache)
 {
-    /* The count is read first, so that an event from here on moves it again. */
+    /* Read the count before applying events. If an event arrives meanwhile, event_count will differ
+     * from the stored seen_count, so the next hit will catch up again. */
     uint64_t count = mt_load(mt_events.event_count);
     unsigned channels = mt_load(cache->channels);
     if (lags_in(cache, MT_HOST_RING, channels) || lags_in(cache, MT_ANSWERS_RING, channels) ||
@@ -373,9 +379,9 @@ void mt_cache_erase_stale(mt_cache *cache, const mt_entry *entry)
 
 #define MOST_SPARED 16
 
-/* Lock held. Makes room for one more entry. Only drivers' answers can be evicted. An answer that a
- * guard depends on goes to the back of the queue instead, even if the table then exceeds its
- * limit. */
+/* Lock held. Makes room for one more entry by evicting the oldest of the drivers' answers; recorded
+ * entries are never evicted. An answer that a guard depends on is spared, and becomes the newest
+ * entry. That can leave the table over its limit. */
 static void evict(mt_cache *cache)
 {
     mt_table *table = &cache->table;
@@ -499,10 +505,12 @@ static bool fill_table(mt_cache *cache, mt_fill *fill)
         mt_table_erase(table, &there);
         taken = false;
     }
-    /* Any other entry here was just filled by another thread, and is as fresh as this answer. */
+    /* If an entry still holds the address, another thread has just filled it in, so it is as fresh
+     * as this answer and can stay. The exception is a host entry, which gives way to a driver's
+     * answer. */
     bool beaten = taken && (host || !MT_IS_HOST(there.value));
-    /* Test this before narrowing, because freeing any part of an allocation ends the whole
-     * allocation. */
+    /* Test the answer's full range, before it is narrowed. A free of any part of an allocation ends
+     * the whole allocation, even if narrowing would cut that part off. */
     bool current = survives(cache, fill, host);
     narrow(table, fill, !host);
     if (beaten || !current || !fill->keep)

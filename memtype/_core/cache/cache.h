@@ -22,17 +22,21 @@
 
 /* An entry's "trust" is the reason why the entry can be believed. */
 enum {
-    MT_RECORDED,   /* the caller recorded it, and it is taken on trust */
-    MT_PENDING,    /* recorded as UNKNOWN: the drivers are asked at the first detect */
-    MT_WATCHED,    /* its free will be reported */
-    MT_CHECKED,    /* valid while its driver gives the same stamp */
-    MT_UNVERIFIED, /* reported by an adapter, with no stamp to check: the drivers are asked */
+    MT_RECORDED, /* the caller recorded it, and it is taken on trust */
+    MT_PENDING,  /* recorded as UNKNOWN: the drivers are asked at the first detect */
+    MT_WATCHED,  /* its free will be reported */
+    MT_CHECKED,  /* valid while its driver gives the same stamp */
+    /* reported by an untrusted caller or a source, with no stamp to check: detect asks the
+     * drivers */
+    MT_UNVERIFIED,
     MT_HOST, /* a host mapping that the hooks watch; valid while no driver claims the address */
-    MT_HOST_UNWATCHED, /* any other host mapping; each query by bare address looks it up again */
+    /* any other host mapping: each query by bare address asks the kernel if it is still mapped */
+    MT_HOST_UNWATCHED,
 };
 
 /* The bits of an entry's value: 0-2 hold the type, 3-6 the driver (0 is none), 8-10 the trust, and
- * 16-31 the kind. Bits 32-63 hold the epoch (see below) in which the entry was last checked. */
+ * 16-31 the number of its "kind", which is the answer without its bounds (kinds.h). Bits 32-63 hold
+ * the epoch in which the entry was last checked. */
 #define MT_MAX_DRIVERS 16
 #define MT_TALLY(value) ((unsigned)(value) & 0x7f) /* type and driver: the hit counter to bump */
 #define MT_DRIVER(value) ((unsigned)(value) >> 3 & 15)
@@ -41,19 +45,20 @@ enum {
 #define MT_KIND(value) ((uint32_t)(value) >> 16)
 #define MT_CHECKED_IN(value) ((uint32_t)((value) >> 32))
 
-/* The counters that follow the hit counters. All but MT_CHECKS are about misses that C answers. */
+/* Indexes into a cache's counters. Indexes 0-127 count hits, one for each MT_TALLY. MT_CHECKS
+ * counts checks, and the rest describe the misses that C answers. */
 enum {
     MT_CHECKS = 128,
     MT_QUERIES, /* queries of a mapping or of a driver */
     MT_MISS_NANOSECONDS,
     MT_MISSES_BY_SIZE,
-    MT_MISSES = MT_MISSES_BY_SIZE + 65, /* one counter for each MT_TALLY */
+    MT_MISSES = MT_MISSES_BY_SIZE + 65, /* the first of 128, one for each MT_TALLY */
 };
 _Static_assert(MT_MISSES + 128 <= MT_COUNTERS, "a lane holds every counter");
 
 /* The value's flags. Some bits mean one thing for a driver's entry and another for the host's. */
 enum {
-    /* the memory cannot change without moving the driver's count of kernel calls */
+    /* the driver must call into the kernel to change this memory, so a check lasts for an epoch */
     MT_COUNTED = 1 << 7,
 
     MT_HOST_PAGES = 1 << 11, /* for a driver's entry: host pages that the driver has only pinned */
@@ -80,7 +85,8 @@ mt_inline uint64_t mt_with_trust(uint64_t value, unsigned trust)
 typedef int (*mt_stamp_fn)(void *context, uint64_t address, uint64_t *id);
 
 #define MT_LOG 16384u
-/* The log has this length until a reader calls mt_cache_follow. Fills need no longer a log. */
+/* The length of the log of changes until a reader calls mt_cache_follow. Until then only fills read
+ * the log, and a fill needs only the changes made while its driver was being asked. */
 #define MT_SHORT_LOG 256u
 #define MT_HOST_ADDRESS_BITS 12
 #define MT_SIGNATURE_BITS 10
@@ -104,7 +110,8 @@ typedef struct memtype_cache {
     _Atomic uint64_t epoch_calls; /* the driver's count of calls during that epoch */
     _Atomic(mt_activity *) activity;
     _Atomic unsigned counted_driver;
-    /* the value of mt_signs_of_start when the counted driver last said that it had not started */
+    /* The value of mt_signs_of_start (checks.h) when `counted_driver` last said that it had not
+     * started. While that value stays the same, the driver need not be asked again. */
     _Atomic uint64_t off_at;
 
     _Atomic uint64_t cursors[MT_RINGS];
@@ -119,7 +126,8 @@ typedef struct memtype_cache {
         bool in_python;
         mt_describe_fn describe; /* or NULL */
         void *describe_context;
-        /* Why a guard on this driver's memory may be refused. */
+        /* The messages for refusing a guard on this driver's memory: when the entry has
+         * MT_WEAK_STAMP, and when it has no stamp at all. */
         const char *weak_stamp, *unverified;
     } drivers[MT_MAX_DRIVERS];
 
@@ -128,13 +136,15 @@ typedef struct memtype_cache {
         _Atomic uint64_t value;
         _Atomic bool miss_in_c; /* no driver or source in Python is involved in a host miss */
         _Atomic unsigned source;
-        /* The channels of the sources that have not been tried yet, because Python starts each only
-         * when it is first needed. The hooks are needed for a bare address. userfaultfd is needed
-         * as well for memory that a library may free without calling libc. */
+        /* The channels of the host sources that Python has not yet tried to start. Each is started
+         * when first needed: the libc hooks for a bare address, and userfaultfd for memory that a
+         * library may free without calling libc. */
         _Atomic unsigned untried;
         _Atomic(const char *) why_no_source;
         _Atomic uint64_t next_start; /* when Python may next be asked to start a source */
-        _Atomic uint64_t next_query; /* when a hit may next query its mapping */
+        /* Limits slow queries: until this time, still_mapped (checks.c) does not ask the kernel
+         * about a mapping. */
+        _Atomic uint64_t next_query;
         /* Addresses that the counted driver said were not its own, each with the epoch of that
          * answer. */
         struct {
@@ -144,7 +154,8 @@ typedef struct memtype_cache {
     } host;
 
     struct {
-        /* a bit for each driver that has no source which could amend its answers */
+        /* A bit for each driver whose misses C may answer from a signature. A driver that has a
+         * source is left out, because the source's Python code may alter its answers. */
         _Atomic unsigned drivers;
         _Atomic uint64_t slots[1 << MT_SIGNATURE_BITS];
     } signatures; /* see driver_miss.h */
@@ -207,8 +218,8 @@ mt_inline void mt_cache_sync(mt_cache *cache)
 
 /* Sets the driver whose calls into the kernel are counted. A NULL `activity` turns counting off. */
 void mt_cache_count(mt_cache *cache, unsigned driver, mt_activity *activity);
-#define MT_NOT_STILL UINT64_MAX /* used in place of a count of calls that is changing or unknown \
-                                 */
+/* Used in place of a count of calls that is changing or unknown. */
+#define MT_NOT_STILL UINT64_MAX
 
 /* These return false when memory runs out, with nothing changed. */
 bool mt_cache_record(mt_cache *cache, uint64_t first, uint64_t last, uint64_t value, uint64_t id);
@@ -217,9 +228,8 @@ bool mt_cache_forget(mt_cache *cache, uint64_t first, uint64_t last);
 /* Applies an event from a source written in Python. The event concerns host pages if its channel is
  * one of MT_HOST_CHANNELS. */
 void mt_cache_report(mt_cache *cache, const mt_event *event);
-/* Drops the answers of some drivers, given as bits. If `pages` is true, it also ends the guards on
- * host pages.
- */
+/* Drops the cached answers of each driver whose bit is set in `drivers`. If `pages` is true, the
+ * guards that depend on a host source end too. */
 void mt_cache_drop(mt_cache *cache, unsigned drivers, bool pages);
 /* Erases an entry whose stamp has changed. */
 void mt_cache_erase_stale(mt_cache *cache, const mt_entry *entry);
@@ -240,8 +250,8 @@ mt_inline uint64_t mt_cache_changes(mt_cache *cache)
 }
 
 /* Narrows the answer so that it overlaps no entry that takes precedence. Then, if `keep` is set and
- * no change logged after `fill->since` overlaps the answer, inserts the answer into the table and
- * returns true. */
+ * no change logged after `fill->since` overlaps the answer, inserts the answer into the table.
+ * Returns true if it was inserted, or if another thread has just cached an answer there. */
 bool mt_cache_fill(mt_cache *cache, mt_fill *fill);
 void mt_cache_narrow(mt_cache *cache, mt_fill *fill); /* narrows the fill to a gap in the table */
 

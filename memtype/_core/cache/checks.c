@@ -8,9 +8,11 @@
 
 #define SLOW_QUERY 20000 /* nanoseconds */
 
-/* The driver goes on changing its table for a moment after its last kernel call. So each constant
- * below says how many milliseconds other threads must have stayed out of the kernel: before a
- * sweep, before a host check is remembered, and before a sweep is remembered. */
+/* A driver goes on updating its own records for a moment after its last kernel call, so its answers
+ * can be out of date during that moment. These constants give the milliseconds that must have
+ * passed since another thread's last such call. In order, they apply to making a sweep (see
+ * mt_sweep_is_due), to remembering that a host address is not the driver's, and to remembering a
+ * sweep's result. */
 #define IDLE_MS_TO_SWEEP 3      /* longer than the gaps in a run of frees */
 #define IDLE_MS_TO_NOTE_HOST 20 /* until then, memory that is being pinned can still look plain */
 #define IDLE_MS_TO_NOTE_SWEEP 300
@@ -19,15 +21,16 @@ unsigned mt_host_flags(const mt_mapping *mapping)
 {
     if (!mapping->readable || mt_mapping_is_gpu(mapping))
         return 0;
-    /* CUDA keeps small pinned blocks in such mappings, and hands the blocks out with no kernel
-     * call. */
+    /* CUDA keeps small pinned blocks in shared mappings of /dev/zero, and hands the blocks out with
+     * no kernel call. So such a mapping can change within an epoch, and is not MT_COUNTED. */
     bool pinned_blocks = mapping->shared && !strncmp(mapping->name, "/dev/zero", 9);
     return MT_EVICTABLE | (pinned_blocks ? 0 : MT_COUNTED) |
            (mapping->anonymous ? MT_ANONYMOUS : 0) | (mapping->writable ? MT_WRITABLE : 0);
 }
 
-/* If someone has replaced the hook in the slot, proven() also advances the count. That ends the
- * current epoch for good, even if the hook is put back. */
+/* Whether the driver's kernel calls are being counted now. If someone has replaced our hook, calls
+ * may have gone uncounted, so proven() adds to the count as a side effect. That ends the current
+ * epoch for good, even if the hook is put back. */
 static bool is_counting(mt_activity *activity)
 {
     return activity->proven() && mt_load(*activity->slot) == activity->hook;
@@ -36,7 +39,8 @@ static bool is_counting(mt_activity *activity)
 uint64_t mt_before_check(mt_cache *cache)
 {
     mt_activity *activity = mt_load(cache->activity);
-    if (!is_counting(activity)) /* test this first, because its probe moves the count */
+    /* Call is_counting before reading the count, because is_counting can add to the count. */
+    if (!is_counting(activity))
         return MT_NOT_STILL;
     uint64_t calls = atomic_load(&activity->calls);
     return calls & MT_CALLS_IN_KERNEL ? MT_NOT_STILL : calls;
@@ -66,7 +70,8 @@ uint32_t mt_epoch_of_check(mt_cache *cache, uint64_t before)
     if (!activity->hook || atomic_load(&activity->calls) != before)
         return 0;
     if (mt_load(cache->epoch_calls) != before) {
-        if (mt_load(cache->epoch) == MT_NO_EPOCH - 1) /* numbers are never used twice */
+        /* The epoch numbers have run out. None may be reused, so no more epochs begin. */
+        if (mt_load(cache->epoch) == MT_NO_EPOCH - 1)
             return 0;
         /* Store the epoch's number first, so that no hit pairs the new count with the old epoch. */
         mt_store(cache->epoch, mt_load(cache->epoch) + 1);
@@ -75,9 +80,10 @@ uint32_t mt_epoch_of_check(mt_cache *cache, uint64_t before)
     return mt_load(cache->epoch);
 }
 
-/* Asking about an address while another thread unmaps it can crash the driver. Just after the
- * unmap, the driver still gives the old answer. So a sweep never asks while another thread is
- * changing memory. The sweep also asks again later if such a change has only just ended. */
+/* Asking about an address while another thread unmaps it can crash the driver. So no sweep is due
+ * while another thread is changing memory. Also, the driver still gives its old answer just after
+ * an unmap. So a sweep that comes soon after a kernel call is not stored in `swept_at`, and the
+ * allocation will be swept again. */
 bool mt_sweep_is_due(mt_cache *cache, unsigned driver, _Atomic uint64_t *swept_at)
 {
     mt_activity *activity = mt_load(cache->activity);
@@ -158,9 +164,11 @@ static bool confirm_unwatched(mt_cache *cache, uint64_t address, const mt_entry 
     return false;
 }
 
-/* An unwatched host entry can outlive its mapping. The driver may then map a block at the same
- * address, and the driver hands out parts of a block with no kernel call. So before "not the
- * driver's" is remembered for an epoch, the mapping is queried once in that epoch. */
+/* Whether a host entry's mapping still exists. Call this before remembering, for an epoch, that an
+ * address is not the driver's. An unwatched entry can outlive its mapping, and the driver may since
+ * have mapped a block of its own there. The driver hands out parts of a block with no kernel call,
+ * so the address could become the driver's in the middle of the epoch. One query of the mapping in
+ * each epoch rules that out. */
 static bool still_mapped(mt_cache *cache, uint64_t address, const mt_entry *entry)
 {
     if (MT_TRUST(entry->value) == MT_HOST || MT_CHECKED_IN(entry->value) == mt_epoch(cache))
@@ -200,8 +208,9 @@ static bool confirm_host(mt_cache *cache, uint64_t address, const mt_entry *entr
     return mt_table_holds(&cache->table, entry);
 }
 
-/* Like mt_needs_no_check, for host memory while a driver has not started. There is no epoch until
- * the driver starts, but asking whether the driver has started is quicker than a check. */
+/* Like mt_needs_no_check, for host memory while the counted driver has not started. No check can be
+ * remembered at that stage, since epochs begin only once the driver starts. But a driver that has
+ * not started owns no memory, and asking whether it has started is quicker than a check. */
 static bool is_host_before_start(mt_cache *cache, mt_address_from from, uint64_t value)
 {
     bool (*is_off)(void) = mt_load(mt_load(cache->activity)->is_off);

@@ -57,13 +57,17 @@ mt_inline bool mt_is_current_epoch(mt_cache *cache, uint32_t epoch)
  * call mt_before_check, do the check, and then pass mt_before_check's result to mt_epoch_of_check
  * with the lock held. mt_epoch_of_check returns the epoch's number, or 0 if the count moved. */
 uint64_t mt_before_check(mt_cache *cache);
-/* Like mt_before_check, for an address that might not be the driver's. */
+/* Like mt_before_check, for asking the driver about an address that is cached as host memory. The
+ * result is MT_NOT_STILL if another thread has called the kernel through the driver just now, since
+ * that thread may still be pinning the memory. */
 uint64_t mt_before_host_check(mt_cache *cache);
 uint32_t mt_epoch_of_check(mt_cache *cache, uint64_t before);
-/* Whether freeing this MT_COUNTED allocation would need a kernel call. Each check asks this. */
+/* Whether freeing this MT_COUNTED allocation would need a kernel call. If it would not, a check of
+ * the allocation must not be remembered for the epoch. */
 bool mt_free_would_count(mt_cache *cache, uint64_t address, uint32_t kind);
 
-/* Whether a sweep should ask this driver about an allocation now. For an MT_COUNTED allocation,
+/* Whether a sweep should ask this driver about an allocation now. (In a "sweep", a registry tests
+ * guards that no caller is asking about, to find freed memory.) For an MT_COUNTED allocation,
  * `swept_at` stores the count of kernel calls at the allocation's last sweep. For any other
  * allocation, pass NULL. */
 bool mt_sweep_is_due(mt_cache *cache, unsigned driver, _Atomic uint64_t *swept_at);
@@ -86,26 +90,27 @@ mt_inline bool mt_known_unclaimed(mt_cache *cache, uint64_t address)
 
 void mt_note_unclaimed(mt_cache *cache, uint64_t address, uint32_t epoch); /* lock held */
 
-/* Returns a number that is sure to grow before a driver that has not started can pin anything. The
- * driver must first make a context, and to do so it calls the kernel and maps memory. The count of
- * its kernel calls cannot be shown to work until it has started, so the number also includes the
- * libc hooks' count of mmap calls. */
+/* Returns a number that grows when the counted driver starts, before the driver can pin anything.
+ * To start, a driver makes a context, which involves both kernel calls and mmap. The number is the
+ * sum of the two counts. Kernel calls alone would not do, because we cannot test that they are
+ * really being counted until the driver has started. */
 mt_inline uint64_t mt_signs_of_start(mt_cache *cache)
 {
     return mt_load(mt_load(cache->activity)->calls) / (MT_CALLS_IN_KERNEL + 1) +
            mt_load(mt_events.mmaps);
 }
 
-/* Whether the counted driver is known not to have started. `value` is a host entry's, and its
- * MT_HOOKED flag shows that the libc hooks are counting mmap calls. */
+/* Whether the counted driver is known not to have started. mt_signs_of_start is reliable only while
+ * the libc hooks are counting mmap calls. MT_HOOKED in `value`, the value of a host entry, shows
+ * that they are. */
 mt_inline bool mt_is_still_off(mt_cache *cache, uint64_t value)
 {
     return value & MT_HOOKED && mt_signs_of_start(cache) == mt_load(cache->off_at);
 }
 
 /* Whether an entry that holds `address` is still correct. The entry is erased if its stamp or its
- * mapping has changed. If a caller passed the address, nobody can be freeing that memory, so the
- * check is then remembered for the rest of the epoch. */
+ * mapping has changed. A check may be remembered for the rest of the epoch only if the address came
+ * from a caller, because a caller does not pass memory that is being freed. */
 bool mt_cache_confirm(mt_cache *cache, uint64_t address, const mt_entry *entry,
                       mt_address_from from);
 

@@ -31,8 +31,9 @@ static _Atomic uint64_t *slot_for(mt_cache *cache, unsigned driver, uint32_t sig
     return NULL;
 }
 
-/* Freeing a VMM chunk moves the count of kernel calls only if the chunk is accessible, and a
- * signature does not show that. So inaccessible chunks are left to Python. */
+/* Whether this allocation can share an answer with others that have its signature. An inaccessible
+ * VMM chunk cannot: unlike an accessible one, it can be freed with no kernel call, and the
+ * signature does not tell the two apart. So such chunks are left to Python. */
 static bool is_typical(mt_cache *cache, uint64_t address, uint64_t value)
 {
     void *thread_state = mt_before_driver_call();

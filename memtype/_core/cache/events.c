@@ -14,7 +14,8 @@
 #define PATIENCE (2000 * MT_MILLISECOND)
 #define LONGEST_HOLD (1000 * MT_MILLISECOND)
 
-/* A slot's `turn` is one more than the ticket of its event, or WRITING. */
+/* An event's "ticket" is its sequence number in its ring. A slot's `turn` is the ticket of its
+ * event plus 1, or WRITING while a publisher is filling the slot. */
 static struct {
     _Atomic uint64_t turn, first, last;
     _Atomic unsigned channel, kind;
@@ -22,7 +23,8 @@ static struct {
 
 mt_events_state mt_events = {.mmaps = 1, .event_count = 1, .guard_event_count = 1};
 static _Atomic uint64_t unreadable_below[MT_RINGS]; /* a cursor below this must skip ahead */
-static _Atomic uint64_t certain_from; /* no host event at or after this ticket is MT_MAYBE_FREED */
+/* the ticket after that of the host ring's latest MT_MAYBE_FREED event, or 0 if there is none */
+static _Atomic uint64_t certain_from;
 /* A futex word; it is odd while a thread is about to sleep, or asleep. */
 static _Atomic uint32_t sleepers;
 
@@ -143,7 +145,8 @@ void mt_sleep(uint32_t ticket)
     syscall(SYS_futex, &sleepers, FUTEX_WAIT_PRIVATE, ticket, NULL, NULL, 0);
 }
 
-/* The threads that were publishing or reading do not exist in the child. */
+/* Runs in a forked child. The threads that were publishing or reading do not exist there, so this
+ * clears what they left half done, and reports that events may have been lost. */
 static void in_child(void)
 {
     atomic_store(&mt_events.reading, 0);

@@ -20,7 +20,8 @@ enum {
     MT_CHANGED,     /* what drivers said about the memory may no longer hold */
     MT_MAYBE_FREED, /* as MT_FREED, but the pages may have stayed */
     MT_PROTECTED,   /* mprotect: the pages stay, but may allow other access than before */
-    MT_FORGOTTEN,   /* only in a cache's log: freed, and the caller tells the subscribers */
+    /* only in a cache's log: a free from Cache.forget, which tells the subscribers itself */
+    MT_FORGOTTEN,
     MT_OVERWRITTEN, /* only from mt_events_read: it replaces events that can no longer be read */
 };
 
@@ -44,13 +45,13 @@ typedef struct {
 /* A cache's hit reads `event_count`, and a registry's hit reads `guard_event_count`. While that
  * count stays the same, there is no new event to apply. Neither count is ever 0. */
 typedef struct {
-    _Atomic uint64_t heads[MT_RINGS]; /* events claimed so far */
+    _Atomic uint64_t heads[MT_RINGS]; /* for each ring, the events written or being written */
     _Atomic uint64_t reading; /* odd while the userfaultfd reader holds events not yet published */
     _Atomic uint64_t held_until; /* the hold's deadline, or 0 if mt_events_hold is not in force */
     _Atomic uint64_t losses;     /* calls of mt_events_lose */
     _Atomic uint64_t mmaps;      /* 1 + the calls of mmap that the libc hooks have begun */
-    /* This is `pulse` in memtype.h. It also moves for each change to a cache whose log has a
-     * reader. */
+    /* Grows with each event, and with each change to a cache whose log has a reader (see
+     * mt_cache_follow). `pulse` in memtype.h points here. */
     _Alignas(64) _Atomic uint64_t event_count;
     _Alignas(64) _Atomic uint64_t guard_event_count; /* moves only for what could end a guard */
 } mt_events_state;
@@ -69,9 +70,9 @@ mt_inline void mt_events_announce(void)
 void mt_publish(unsigned channel, unsigned kind, uint64_t address, uint64_t nbytes);
 void mt_events_lose(void); /* a host source may have missed a free, of any pages */
 
-/* A source calls these when it will know only in a moment whether it has missed events. Readers
- * wait from mt_events_hold until mt_events_resume. If that takes more than one second, the readers
- * stop waiting and call mt_events_lose. */
+/* A source calls mt_events_hold when it may be missing events but cannot tell yet, and
+ * mt_events_resume once it can tell. Readers wait in between. After one second they stop waiting,
+ * and call mt_events_lose. */
 void mt_events_hold(void);
 void mt_events_resume(void);
 
@@ -94,7 +95,8 @@ mt_inline uint64_t mt_events_head(void)
 /* Reads the event at `cursor`, which is behind the ring's head, and returns the next cursor. */
 uint64_t mt_events_read(unsigned ring, uint64_t cursor, mt_event *out);
 
-/* Whether no host event at or after `cursor` is MT_MAYBE_FREED. Overwritten events count too. */
+/* True if none of the host ring's events from `cursor` onwards is MT_MAYBE_FREED. The answer covers
+ * even events that have been overwritten. */
 bool mt_events_are_certain(uint64_t cursor);
 
 /* The threads that call subscribers sleep between events. Such a thread takes a ticket, looks for
