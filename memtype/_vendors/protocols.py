@@ -1,14 +1,15 @@
 """What the modules in a vendor's folder hold.
 
     driver.py     `load()`, which makes a `memtype.drivers.Driver`
-    memory.py     a subclass of `Memory`, with that name; it needs `driver`
-    ipc.py        likewise `Ipc`; it needs `memory`
-    streams.py    likewise `Streams`; it needs `memory`
-    contexts.py   likewise `Contexts`, in place of the three above
-    pinning.py    the members of `Pinning`, in the module itself: `support.vendor` hands it out
+    memory.py     a subclass of `Memory`; the vendor must also have driver.py
+    ipc.py        a subclass of `Ipc`; the vendor must also have memory.py
+    streams.py    a subclass of `Streams`; the vendor must also have memory.py
+    contexts.py   a subclass of `Contexts`, in place of the three above
+    pinning.py    the members of `Pinning` as functions, because `support.vendor` returns the module
 
-A subclass must define the abstract methods, and inherits a default for the others. A failed call
-raises DriverError, or MemoryError if memory ran out. A handle is opaque outside its vendor.
+A subclass must have the same name as its base. It must define the abstract methods, and inherits a
+default for the others. A failed call raises DriverError, or MemoryError if memory ran out. A handle
+is opaque outside its vendor.
 """
 
 import contextlib
@@ -39,7 +40,7 @@ class Memory(Protocol):
 
     @abstractmethod
     def device_count(self) -> int:
-        """Starts the vendor's runtime, or raises UnavailableError."""
+        """The number of devices. Starts the vendor's runtime, or raises UnavailableError."""
 
     def current_device(self) -> int:
         """The calling thread's device, or 0 if it has none."""
@@ -128,7 +129,10 @@ class Ipc(Protocol):
         """A handle for `Memory.map_handle`. The caller closes the fd after `set_access`."""
 
     def retain(self, address: int) -> Any:
-        """A handle on someone else's chunk, for `export_fd` and then `Memory.release`."""
+        """A handle on a chunk that memtype did not map.
+
+        The caller passes it to `export_fd`, and then to `Memory.release`.
+        """
         raise _lacks("send chunks that it did not map")
 
     def export_legacy(self, base: int, nbytes: int) -> tuple[bytes, list[int]]:
@@ -157,9 +161,10 @@ class Streams(Protocol):
         return handle
 
     def wait_calls(self) -> object | str | None:
-        """A capsule of `mt_gpu_calls`, or the name of a function that the driver lacks.
+        """The functions that C code calls to wait for a stream, as an `mt_gpu_calls` capsule.
 
-        None until the program has started the vendor's runtime. Asking starts nothing.
+        If the driver lacks one of them, returns that function's name instead. Returns None until
+        the program has started the vendor's runtime. Asking starts nothing.
         """
         return None
 
@@ -204,7 +209,8 @@ class Contexts(Protocol):
     ) -> tuple[MemInfo, object]:
         """Allocates in a context, or in the context of a queue.
 
-        Returns the memory, and the queue if one was given, or else None.
+        Returns the memory and a queue. The queue is `context` if that is a queue, and otherwise
+        None.
         """
 
     @abstractmethod

@@ -37,14 +37,16 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # names may not fit the locale
+        # The names that we print may have characters that the locale cannot encode.
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = _parser()
     options = parser.parse_args(argv)
     if options.command is None:
         parser.print_help()
         return 2
     if options.command != "demo":
-        # MEMTYPE_STATS may still name the job's dump, which this process must not overwrite.
+        # The user may have left MEMTYPE_STATS set from running a job. Write no dump of our own,
+        # which would overwrite the job's.
         triggers.cancel()
     elif _settings.reporting():
         triggers.install(in_command=True)

@@ -1,7 +1,7 @@
 """`memtype run --check`: runs the command as a child, waits for it, and gives the verdict.
 
-Only this process's exit status reports errors. If a rank exited with an error, its launcher would
-stop the whole job.
+Errors that the check finds affect only this process's exit status, and not that of any rank. If a
+rank exited with an error, its launcher would stop the whole job.
 """
 
 import contextlib
@@ -53,11 +53,12 @@ def _wait_for(path: str, words: list[str], environment: dict[str, str]) -> int:
     """The command's exit status, or minus the signal that ended it."""
     signals = {*_PASSED_ON, signal.SIGCHLD}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
-    # If SIGCHLD is ignored, the exit status is lost.
+    # Restore SIGCHLD's default action. If it were ignored, the child's exit status would be lost.
     on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     if not (child := os.fork()):
         try:
-            # We cannot forward a SIGKILL, so the kernel must.
+            # The parent cannot forward a SIGKILL, so ask the kernel to kill this child if the
+            # parent dies.
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             signal.signal(signal.SIGCHLD, on_child)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -103,7 +104,8 @@ class _SignalProbe:
             status = Path(f"/proc/{self._process.pid}/status").read_text()
             pending = re.search(r"ShdPnd:\s*(\w+)", status)
         if got := bool(pending and int(pending[1], 16) >> (number - 1) & 1):
-            self.close()  # a pending signal cannot be cleared from outside
+            # We cannot clear another process's pending signal, so replace the probe.
+            self.close()
             self._start()
         return got
 
@@ -113,7 +115,7 @@ class _SignalProbe:
 
 
 def _report(folder: Path) -> bool:
-    """Prints the report of what the processes sent, and returns whether the report has an error."""
+    """Prints a report from the dumps in `folder`, and returns whether it has an error."""
     from memtype._report.analysis.merge import merge
     from memtype._report.dump import reader
     from memtype._report.render import text
@@ -122,7 +124,7 @@ def _report(folder: Path) -> bool:
     problems = []
     with contextlib.suppress(FileNotFoundError):
         problems = (folder / supervisor.PROBLEMS).read_text(errors="replace").splitlines()
-    # The exit status matters even if nobody reads the report.
+    # If nobody is reading stderr, SIGPIPE must not kill us before we return the exit status.
     signal.signal(signal.SIGPIPE, signal.SIG_IGN)
     with contextlib.suppress(OSError):
         print(text.check_report(job, list(dict.fromkeys(problems))), end="", file=sys.stderr)
@@ -130,7 +132,7 @@ def _report(folder: Path) -> bool:
 
 
 def _die(number: int) -> NoReturn:
-    """Ends as the command did, but with no core dump of our own."""
+    """Kills this process with the signal that killed the command, but without a core dump."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(OSError):  # SIGKILL has no handler
         signal.signal(number, signal.SIG_DFL)

@@ -1,4 +1,4 @@
-"""`memtype demo`: real buffers of every kind that this machine has, through both caches."""
+"""`memtype demo`: shows a cache and a registry on each kind of buffer that this machine has."""
 
 import argparse
 import contextlib
@@ -172,7 +172,7 @@ def _unmapping() -> None:
 
 
 def _registration() -> str:
-    """Returns the name of the registry that it used."""
+    """Demonstrates the first registrar that works. Returns its registry's name, or ""."""
     from registry import Registry
 
     _say("\n3. Is it registered already?  with registry.acquire(buffer) as lease:\n")
@@ -200,8 +200,8 @@ def _register(registry: Any, name: str) -> None:
 
     with _anonymous() as pages, contextlib.ExitStack() as kept:
         span = memtype.extent(pages)
-        # The demo does not watch Mlock's regions, because locked pages make madvise fail. Such
-        # regions are cached only under a keep.
+        # Mlock's regions are cached only under a keep. Otherwise their pages would stay locked, and
+        # an allocator's madvise could not give them back.
         watched = name != "mlock" and memtype.default_cache().guard(*span) is not None
         if not watched:
             kept.callback(registry.keep(pages).release)

@@ -40,7 +40,9 @@ def _account_for(sources: list[plugins.Status]) -> list[str]:
 
 def _host(cache: Cache) -> str:
     with mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE) as page:
-        cache._vouch(*memtype.extent(page))  # a bare address may need a second source
+        # Ask for a guard on the bare address too. That may start a second source, which the report
+        # should list.
+        cache._vouch(*memtype.extent(page))
         guard = cache._vouch(*memtype.extent(page), page)
     of_vendors = {name for vendor in _vendors.VENDORS.values() for name in vendor.sources}
     sentences = _account_for([row for row in _sources(cache) if row.name not in of_vendors])
@@ -72,7 +74,9 @@ def _shared(cache: Cache) -> str:
 
     with open(memfd("memtype-trial"), "r+b") as file:
         file.truncate(mmap.PAGESIZE)
-        time.sleep(0.02)  # before Linux 6.13, a file that has only just changed is not cached
+        # Let the clock tick. Before Linux 6.13, ctimes are too coarse to show a second change
+        # within one tick, so a file that has only just changed is not cached.
+        time.sleep(0.02)
         with (
             mmap.mmap(file.fileno(), 0) as page,
             Registry(_NoDevice(), cache=cache, name="trial") as registry,

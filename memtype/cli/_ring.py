@@ -14,7 +14,10 @@ _TAIL_OFFSET_AT = 44  # io_uring_params.sq_off.tail
 
 @contextlib.contextmanager
 def ring() -> Iterator[tuple[int, Callable[[int, int, int], bytes]]]:
-    """A ring's descriptor, and `send(buffer_index, address, nbytes)`, which gives what was sent."""
+    """Yields a new ring's fd, and a function `send(buffer_index, address, nbytes)`.
+
+    `send` writes from a registered buffer into a pipe, and returns the bytes that come out.
+    """
     libc, params = ctypes.CDLL(None, use_errno=True), ctypes.create_string_buffer(120)
     with contextlib.ExitStack() as stack:
         if (fd := libc.syscall(_SETUP, 1, params)) < 0:

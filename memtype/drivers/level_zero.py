@@ -7,7 +7,7 @@ __all__ = ["ContextDriver"]
 
 
 class ContextDriver:
-    """Asks about every address in one context: a dpctl context, queue or filter string.
+    """Looks up every address in one context, given as a dpctl context, queue or filter string.
 
     SYCL has no allocation ids, so a cache with this driver asks it on every call.
 

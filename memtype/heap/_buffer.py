@@ -46,8 +46,8 @@ class Buffer(Handle):
         Binds are counted, and releasing the returned `Hold` undoes one bind. Releasing the last
         `Hold`, or freeing the buffer, puts a marker such as a GPU event in the queue. The memory is
         not reused until that marker is done. During a stream capture, the marker is added after the
-        capture ends. Another thread cannot reach a per-thread default stream, so it puts the marker
-        in the legacy default stream, which waits for the per-thread one.
+        capture ends. A per-thread default stream can be reached only from its own thread. Any other
+        thread puts the marker in the legacy default stream, which waits for the per-thread one.
         """
         ref = self._ref()
         block = ref.block
@@ -81,7 +81,10 @@ class Buffer(Handle):
         )
 
     def __array__(self, dtype: object = None, copy: bool | None = None) -> Any:
-        """Raises the buffer protocol's error, which numpy would otherwise hide."""
+        """Lets the user see why the buffer protocol failed.
+
+        numpy hides that error and calls this method next, so we try the protocol again here.
+        """
         import numpy
 
         return numpy.array(memoryview(self), dtype=dtype, copy=copy)
@@ -157,8 +160,8 @@ class Buffer(Handle):
             self._lasting = ref
         device = ref.block.reclaimer.device
         if info.type is MemType.PINNED and device is not None:
-            # A GPU may still be copying from a heap's pinned memory after the source array is
-            # dropped.
+            # The program may drop an array over a heap's pinned memory while a GPU is still copying
+            # from it. Bind the current streams, so that the memory is not reused too soon.
             for stream in [*queues.current_streams(device)] or [0]:
                 self.bind(stream)
         return ref
@@ -183,7 +186,8 @@ def release(block: Block) -> None:
 def _device(block: Block) -> int | None:
     """The GPU whose kernels use a block.
 
-    Imported memory may lie on a different GPU, which has not been given access to this mapping.
+    For imported memory, this is the GPU that was given access to the mapping. The memory itself may
+    lie on a different GPU, whose kernels cannot use this mapping.
     """
     return block.reclaimer.device if block.device is None else block.device
 

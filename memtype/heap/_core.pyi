@@ -12,7 +12,7 @@ class Block:
     nbytes: int  # the size that was asked for
     size: int  # the size that the block occupies
     info: MemInfo
-    # the GPU that the block was mapped for, if its reclaimer does not have a single device
+    # the GPU whose kernels use the block; None means the same as `reclaimer.device`
     device: int | None
     holders: Holders | None
     undo: Any  # what its reclaimer needs to give the memory back
@@ -46,7 +46,7 @@ class Ref:
     def block(self) -> Block: ...
 
 class Handle:
-    """The base class of Buffer. It holds a reference to a block, which `give_up` can end early."""
+    """The base class of Buffer. It holds its block until dropped, or until `Block.give_up`."""
 
     def __new__(cls, block: Block, /) -> Self: ...
     @property

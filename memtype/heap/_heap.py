@@ -138,7 +138,7 @@ class Heap(Owner):
         Turns on torch's allocator option `release_lock_on_cudamalloc`, which must stay on.
 
         torch splits the segments itself, and gives them back when the pool is gone. `use_mem_pool`
-        covers one thread, and `backward` runs on another thread unless
-        `torch.autograd.set_multithreading_enabled(False)` is in force.
+        applies only to the thread that calls it. `backward` runs on another thread, and so does not
+        use the pool, unless `torch.autograd.set_multithreading_enabled(False)` is in force.
         """
         return _frameworks.torch_pool(self._arena)

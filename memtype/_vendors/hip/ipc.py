@@ -34,7 +34,8 @@ class Ipc(protocols.Ipc):
             )
         if version < memory.FIRST_VMM_RELEASE:
             raise UnavailableError("Receiving heap memory needs ROCm 6.2 or later. Update it.")
-        # Choose the argument's form by version. Trying the wrong form would crash.
+        # From ROCm 7.1 the call takes the fd itself, and before that a pointer to the fd. We cannot
+        # try both, because the wrong one would crash.
         cell, nbytes = ctypes.c_int(fd), os.fstat(fd).st_size
         argument = fd if version >= (7, 1) else ctypes.addressof(cell)
         handle = api.call("hipMemImportFromShareableHandle", argument, dma_buf.fd_type())
@@ -56,7 +57,7 @@ class Ipc(protocols.Ipc):
     def open_legacy(self, name: bytes, fds: list[int], nbytes: int, undo: protocols.Steps) -> int:
         """Maps another process's allocation as external memory.
 
-        If it were mapped as a VMM chunk, the memory would be inaccessible.
+        HIP can also map the dma-buf as a VMM chunk, but the memory would then be inaccessible.
         """
         offset = int.from_bytes(name, "little")
         if len(name) != _OFFSET_BYTES or len(fds) != 1:

@@ -14,8 +14,8 @@ from memtype import _mappings
 from memtype._errors import UnavailableError
 from memtype._vendors.hip import _stamp
 
-# A forked child must not call a runtime that it inherited. So _stamp.c notes, before each fork,
-# which runtimes are loaded.
+# A forked child must not call a runtime that its parent started. In the child, _stamp.c disables
+# each started runtime that it knows of. So make it look for loaded runtimes before each fork.
 os.register_at_fork(before=_stamp.loaded)
 
 

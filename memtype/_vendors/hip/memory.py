@@ -84,15 +84,16 @@ class Memory(protocols.Memory):
         """Whether the chunks of a reservation must all have one size.
 
         hipMemSetAccess compares the size that it is given with whichever chunks it finds first, so
-        it fails at random if the chunks differ in size. That is reported up to ROCm 7.2, and no
-        longer in 7.15.
+        it fails at random if the chunks differ in size. Reports show this fault in releases up to
+        ROCm 7.2, and show it gone in 7.15. We assume that the releases in between have it.
         """
         return api.version() < (7, 15)
 
     def unmap_frees_memory(self) -> bool:
-        """From ROCm 7.2, HSA is reported to leave a mapping of each chunk in the reservation.
+        """False from ROCm 7.2 and before 7.15, where an unmapped chunk's memory stays in use.
 
-        That was seen up to 7.11. It is assumed to be fixed from 7.15, like the fault in
+        HSA is reported to keep its own mapping of each chunk until the reservation is freed. That
+        was seen up to 7.11. We assume that it is fixed from 7.15, like the fault in
         `uniform_chunks`.
         """
         return not (7, 2) <= api.version() < (7, 15)
@@ -102,7 +103,7 @@ class Memory(protocols.Memory):
         return int(_allocating("hipMemAddressReserve", nbytes, align, preferred, 0))
 
     def unreserve(self, address: int, nbytes: int) -> None:
-        """Call this after every unmap and release. Any other order breaks later HIP calls."""
+        """Call only once all chunks are unmapped and released, or later HIP calls will break."""
         api.call("hipMemAddressFree", address, nbytes)
 
     def create(self, nbytes: int, properties: Any) -> Any:
@@ -142,7 +143,7 @@ class Memory(protocols.Memory):
 
 
 def check_size(held: int, stated: int) -> None:
-    """HIP reports success for a mapping that is larger than its dma-buf."""
+    """Refuses a mapping that is larger than its dma-buf. HIP itself would report success."""
     if held < stated:
         raise api.HipError(f"The fd holds {held} bytes, not {stated}", api.INVALID_VALUE)
 

@@ -1,4 +1,4 @@
-"""Facts about the memory that memtype has mapped, which ROCm has no query for."""
+"""What memtype records about the memory that it maps, because ROCm cannot be asked for it."""
 
 from typing import Any, NamedTuple
 

@@ -49,8 +49,8 @@ def pin(address: int, nbytes: int, device: int, read_only: bool = False) -> bool
 def unpin(address: int, device: int) -> None:
     """Ends the pin that starts at `address`, unless a device reset has ended it already."""
     with api.active(device):
-        # Look at the address first, because hipHostUnregister would release any memory that now
-        # lies there.
+        # Check that the pin is still there. After a reset, the address may belong to other memory,
+        # which hipHostUnregister would release.
         info = pointers.describe(address)
         if info is not None and info.origin is Origin.REGISTERED and info.base == address:
             api.call("hipHostUnregister", address)
@@ -65,7 +65,7 @@ def export_dma_buf(address: int, nbytes: int, device: int) -> tuple[int, int] | 
 
 
 def shared_blocks(address: int, nbytes: int) -> None:
-    """HIP does not say which physical memory an allocation lies in."""
+    """Always None, because HIP does not say which physical memory an allocation lies in."""
 
 
 def sync_memops(address: int, nbytes: int, device: int) -> None:

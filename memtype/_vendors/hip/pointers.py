@@ -93,7 +93,7 @@ def _describe_hips(hip: ctypes.CDLL, hsa: ctypes.CDLL, address: int) -> MemInfo 
         return not code
 
     attributes, start, nbytes = _Attributes(), c_uint64(), c_uint64()
-    # The range attributes are no use here: HIP cuts the size to 32 bits.
+    # Get the size from hipMemGetAddressRange, because HIP cuts the size attribute to 32 bits.
     if not (
         ask("hipPointerGetAttributes", byref(attributes))
         and ask("hipMemGetAddressRange", byref(start), byref(nbytes))
@@ -105,18 +105,22 @@ def _describe_hips(hip: ctypes.CDLL, hsa: ctypes.CDLL, address: int) -> MemInfo 
     if type is None:
         return None
 
-    # Registered and external memory have no base in the call above.
+    # hipMemGetAddressRange gives no base for registered or external memory.
     base, size = start.value or _range_start(hip, address), nbytes.value
-    if not base <= address < base + size:  # a device-side alias of registered memory
+    # If the address is the device's alias for registered memory, it lies outside these bounds. In
+    # that case, describe just the one byte.
+    if not base <= address < base + size:
         base, size = address, 1
     device: int | None = attributes.device
-    if base in own.chunks:  # HSA is not asked: some releases crash on an imported chunk
+    # Do not ask HSA about a chunk that we mapped. It may be imported, and some releases crash on
+    # those.
+    if base in own.chunks:
         origin, exportable = Origin.VMM, True
     else:
         below = _ask_hsa(hsa, address)
         origin = _origin(type, below, base, size)
-        # Before ROCm 7.1, HSA does not know mapped chunks, so a chunk cannot be told from pool
-        # memory.
+        # Before ROCm 7.1, HSA does not know mapped chunks, so `_origin` gives VMM for pool memory
+        # too. So VMM memory counts as exportable only if HSA confirms that it is a chunk.
         exportable = below.type == _VMEM if origin is Origin.VMM else _can_export(hip, hsa, below)
         if origin is Origin.EXTERNAL:  # HIP reports device 0 for all external memory
             device = own.external_devices.get(base)
@@ -136,7 +140,10 @@ def _describe_hips(hip: ctypes.CDLL, hsa: ctypes.CDLL, address: int) -> MemInfo 
 
 
 def _describe_foreign(libraries: loaded.Libraries, below: _HsaInfo) -> MemInfo | None:
-    """Memory from another client of HSA, such as an OpenMP offload runtime. It has no origin."""
+    """Describes memory from another client of HSA, such as an OpenMP offload runtime.
+
+    The result's `origin` is None.
+    """
     if below.type not in (_ALLOCATED, _GRAPHICS, _IPC, _VMEM):
         return None
     place = _place(libraries.hsa, below)
@@ -173,7 +180,9 @@ def _origin(type: MemType, below: _HsaInfo, base: int, size: int) -> Origin:
 
 
 def _can_export(hip: ctypes.CDLL | None, hsa: ctypes.CDLL, below: _HsaInfo) -> bool:
-    """True only for what HSA allocated in this process. Exporting an import crashes ROCm 7.0.
+    """Whether the memory can safely be exported as a dma-buf.
+
+    HSA must have allocated it in this process, because exporting an import crashes ROCm 7.0.
 
     On the MI350 series, ROCm 7.2 is reported to crash some time after an export. No release is
     known to have fixed that. Without HIP we cannot read the release number, so we assume that the
@@ -186,7 +195,7 @@ def _can_export(hip: ctypes.CDLL | None, hsa: ctypes.CDLL, below: _HsaInfo) -> b
 
 
 def _capabilities(type: MemType, origin: Origin | None, exportable: bool) -> Capability:
-    """HIP has no attributes for these, so they follow from the kind of memory."""
+    """Infers the capabilities from the kind of memory, because HIP cannot be asked for them."""
     if type is MemType.MANAGED:
         return Capability.CPU_ACCESS
     found = Capability.RDMA
@@ -200,7 +209,10 @@ def _capabilities(type: MemType, origin: Origin | None, exportable: bool) -> Cap
 
 
 def _range_start(hip: ctypes.CDLL, address: int) -> int:
-    """The allocation's start. This call, unlike others, sets no error if the memory is gone."""
+    """The start of the allocation at `address`.
+
+    Unlike HIP's other queries, hipDrvPointerGetAttributes sets no error if the memory is gone.
+    """
     value = c_uint64()
     hip.hipDrvPointerGetAttributes(
         1, byref(c_int(_RANGE_START)), byref(c_void_p(ctypes.addressof(value))), c_uint64(address)

@@ -1,4 +1,4 @@
-"""HIP streams and events, by handle. A context is a device."""
+"""HIP streams and events, by handle. Each `context` argument here is a device's number."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ class Streams(protocols.Streams):
     PER_THREAD = 2  # hipStreamPerThread
 
     def normal(self, handle: int) -> int:
-        """Maps hipStreamLegacy to the null stream. Older releases take it for a pointer."""
+        """Maps hipStreamLegacy to the null stream: older releases mistake it for a pointer."""
         return self.DEFAULT if handle == _LEGACY else handle
 
     def wait_calls(self) -> object | str | None:

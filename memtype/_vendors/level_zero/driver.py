@@ -5,7 +5,7 @@ from memtype._vendors.level_zero import usm
 
 
 class _CarriedContextDriver:
-    """Asks in the context that an object carries in its `__sycl_usm_array_interface__`."""
+    """Looks up an object's memory in the context named by its `__sycl_usm_array_interface__`."""
 
     name = "level_zero"
 

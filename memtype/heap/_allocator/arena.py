@@ -21,7 +21,7 @@ _REENTERED = "A finalizer or signal handler interrupted this heap, and may only 
 
 class Arena(Reservation):
     abandoned = False  # its Heap was dropped without close()
-    recycles = True  # whether a block may be reused once this process has finished with it
+    recycles = True  # False if other processes must agree before a freed block is reused
 
     def __init__(
         self, backend: Backend, cache: Cache, chunk_size: int, reserve: int, preferred: int = 0
@@ -63,7 +63,9 @@ class Arena(Reservation):
                 self._collect()
             if not self.waiting and (buffer := self._take(nbytes, size, align)):
                 return buffer
-        standalone.poll()  # a sent array, or a view of a peer's buffer, may still hold our blocks
+        # An array that was sent, or a view of a peer's buffer, has a standalone block that may be
+        # keeping one of this heap's blocks alive. So reclaim standalone blocks first.
+        standalone.poll()
         self.poll()
         if buffer := self._collect_and_take(nbytes, size, align):
             return buffer
@@ -94,7 +96,7 @@ class Arena(Reservation):
         return buffer or self.grow(nbytes, align, exclusive=exclusive)
 
     def _take(self, nbytes: int, size: int, align: int) -> Buffer | None:
-        """Lock held."""
+        """Call with the lock held."""
         if self.refusal:
             raise HeapError(self.refusal)
         buffer = None
@@ -131,7 +133,8 @@ class Arena(Reservation):
                     raise self._exhausted(nbytes)
                 end = address + size
                 block = Block(self, self.dead, self._info, address, nbytes, size)
-                # Holding a Ref makes a concurrent close() wait.
+                # The Ref keeps the block live, so that a concurrent close() cannot free the
+                # reservation while we map the chunks.
                 buffer, ref = Buffer(block), block.ref()
                 self.live[address] = block
                 self._taken += size
@@ -184,14 +187,14 @@ class Arena(Reservation):
         )
 
     def collect(self) -> None:
-        # In a finalizer, this thread may already hold the lock. If so, the next call into the heap
-        # does the work.
+        # In a finalizer, this thread may already hold the lock. If so, leave the dead blocks for
+        # the next call into the heap.
         if not self._lock._is_owned():
             with self._lock:
                 self._collect()
 
     def _collect(self) -> None:
-        """Lock held. Reclaims the blocks in `dead`, which have no references left.
+        """Reclaims the blocks in `dead`, which have no references left. Call with the lock held.
 
         A block leaves `dead` only once it has been dealt with, so this is safe to repeat after an
         interrupt.
@@ -215,10 +218,10 @@ class Arena(Reservation):
         self._torn = False
 
     def _give_back(self, block: Block) -> None:
-        """Lock held, and `_torn` set."""
+        """Call with the lock held and `_torn` set."""
         address, size = block.address, block.size
-        # `undo` lists an exclusive block's chunks. A peer may still map them, so they are never
-        # reused.
+        # Only an exclusive block has an `undo`, which lists its chunks. A peer may still have those
+        # chunks mapped, so we unmap them instead of reusing them.
         if block.undo:
             self._retire(block.undo)
         del self.live[address]
@@ -232,7 +235,7 @@ class Arena(Reservation):
             self._finish()
 
     def settle(self) -> None:
-        """Takes back every block that has nothing left to wait for, and unmaps retired chunks."""
+        """Takes back every block that has nothing left to wait for, and runs pending unmaps."""
         if self.refusal == INHERITED:
             raise HeapError(INHERITED)
         if not self._lock._is_owned():
@@ -251,7 +254,8 @@ class Arena(Reservation):
         """Unmaps idle chunks, except those whose serial is in `spared`. Returns their size."""
         if not self._idle_chunks(spared):
             return 0
-        # work on a queue that was never bound could otherwise fault on the unmapped memory
+        # Wait for the device first. A queue that was never bound may still be using a freed block,
+        # and would fault if we unmapped it.
         self.backend.synchronize()
         with self._lock:
             idle = self._idle_chunks(spared)
@@ -291,8 +295,8 @@ class Arena(Reservation):
             if not self.live:
                 self._finish()
         finally:
-            # Only from here on may other threads give blocks back. Otherwise close() could return
-            # while one of them is still unmapping a chunk.
+            # Setting `eager` lets other threads give blocks back and unmap chunks. Set it last, or
+            # close() could return while another thread is still unmapping.
             self.eager = True
 
     def _pending(self) -> set[Block]:
@@ -326,11 +330,13 @@ def arena_at(address: int) -> Arena | None:
 
 
 def sweep(*, thorough: bool = False, background: bool = False) -> None:
-    """Reclaims standalone blocks and the blocks of closed heaps.
+    """Reclaims the blocks that belong to no heap, and the blocks of closed heaps.
 
-    `thorough` checks every waiting block, closes dropped heaps, and waits for whatever the
-    collector has begun to give back. With `background`, a dropped GPU heap stays open, because
-    closing a GPU heap waits for the device, and that would break a stream capture.
+    With `thorough`, it also checks every waiting block, closes unused heaps that the program
+    dropped without close(), and lets the collector thread finish its current round.
+
+    With `background`, it closes no GPU heap. Closing one waits for the device, which would break
+    any stream capture that the program has under way.
     """
     standalone.poll(everything=thorough)
     for arena in list(reservations):

@@ -24,7 +24,7 @@ class FreeList:
     def __init__(self, ranges: Iterable[Range] = ()) -> None:
         self._sizes = SortedList()
         self._bins: dict[int, dict[int, None]] = {}  # size -> starts
-        self._empty: dict[int, None] = {}  # sizes, oldest first
+        self._empty: dict[int, None] = {}  # the sizes whose bins are empty, oldest first
         self._ends: dict[int, int] = {}  # each extent's end, keyed by its start
         self._starts: dict[int, int] = {}  # each extent's start, keyed by its end
         for start, end in ranges:
@@ -66,8 +66,8 @@ class FreeList:
     def cut(self, start: int, end: int, holes: list[Range]) -> None:
         """Removes the free parts of [start, end).
 
-        If `holes` is not empty, it lists every part of the range that is not free, so only the
-        extents next to a hole are examined.
+        `holes` must either be empty, or list every part of the range that is not free. Given that
+        list, we examine only the extents next to a hole, instead of all extents.
         """
         for low, high in sorted(set(self.beside(holes))) if holes else self.all():
             if low < end and start < high:
@@ -123,6 +123,6 @@ class FreeList:
                 if start + -start % align + size <= self._ends[start]:
                     starts = self._bins[self._ends[start] - start]
                     if next(reversed(starts)) == start:
-                        starts.popitem()  # for the same reason as in take
+                        starts.popitem()  # unlike pop, this keeps later peeks at the last key fast
                     return start
         return 0

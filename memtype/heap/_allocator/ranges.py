@@ -1,4 +1,4 @@
-"""Arithmetic on sorted, disjoint ranges, and where a heap grows."""
+"""Arithmetic on sorted, disjoint ranges, and the choice of where a heap maps new chunks."""
 
 from collections.abc import Iterable, Iterator
 
@@ -43,11 +43,13 @@ def plan(
     step: int,
     grid: int,
 ) -> tuple[int, list[Range]] | None:
-    """Finds the lowest address for a block in free or unmapped space, and the chunks to map.
+    """Finds the lowest address at which a block fits, in free or unmapped space.
 
-    A chunk's size is a multiple of `unit`, up to `chunk_size`. The last chunk is enlarged to `step`
-    bytes if there is room. Where there is room, chunks end at multiples of `grid`, which divides
-    `chunk_size`.
+    Returns that address and the chunks that must be mapped for the block, or None.
+
+    Each chunk's size is a multiple of `unit`, and at most `chunk_size`. As far as its hole has
+    room, the last chunk is enlarged to `step` bytes, and each chunk ends at a multiple of `grid`.
+    `grid` must divide `chunk_size`.
     """
     for start, end in join([*free, *holes]):
         address = round_up(start, align)

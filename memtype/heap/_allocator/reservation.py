@@ -56,7 +56,8 @@ class Reservation(Reclaimer):
         multiple = max(backend.granularity, BASE_ALIGN) if backend.uniform else backend.granularity
         self.chunk_size = round_up(min(chunk_size, reserve), multiple)
         self.unit = self.chunk_size if backend.uniform else backend.granularity
-        # A huge page needs both its address and its offset within the chunk to be aligned.
+        # Chunks end at multiples of this where they can, because a huge page needs both its address
+        # and its offset within the chunk to be aligned.
         self._grid = math.gcd(self.chunk_size, BASE_ALIGN)
         self.reserve = round_up(reserve, self.unit)
         self.id = os.urandom(16)
@@ -71,7 +72,7 @@ class Reservation(Reclaimer):
         self._ready = self._mapped = 0  # ready chunks, and their bytes
         self._torn = False
         self._going: dict[Chunk, None] = {}  # the chunks that are to be unmapped
-        self._exports: dict[Chunk, Fd] = {}  # oldest first
+        self._exports: dict[Chunk, Fd] = {}  # fds kept open for later sends, oldest first
         reservation = Undo(backend.active)
         try:
             with backend.active():
@@ -118,13 +119,17 @@ class Reservation(Reclaimer):
         call_into(fds, os.dup, kept.number)
 
     def _step(self) -> int:
-        """The least that the heap grows by. It doubles each time, so a small heap stays small."""
+        """The least that the heap grows by: its current size, up to `chunk_size`.
+
+        So a small heap stays small, and a growing heap doubles.
+        """
         return min(round_up(max(_FIRST_CHUNK, self._mapped), self.unit), self.chunk_size)
 
     def _claim(self, size: int, align: int, exclusive: bool, new: list[Chunk]) -> int:
-        """Returns a block's address, or 0, and appends the chunks that must be mapped to `new`.
+        """Finds room for a block, and returns its address, or 0.
 
-        Lock held, and `_torn` set.
+        Appends to `new` the chunks that the caller must map. The caller must hold the lock and have
+        set `_torn`.
         """
         best = max(align, self._grid) if size >= BASE_ALIGN else align
         if exclusive and (address := self._holes.take(size, best)):
@@ -144,7 +149,10 @@ class Reservation(Reclaimer):
         return address
 
     def _search(self, size: int, align: int, exclusive: bool) -> tuple[int, list[Range]] | None:
-        """Lock held. Looks through every hole, and if need be through all the free space too."""
+        """Looks for room in and beside every hole, and if that fails, in all the free space.
+
+        The caller must hold the lock.
+        """
         holes = sorted(self._holes.all())
         if exclusive:
             return plan((), holes, size, align, self.unit, self.chunk_size, 0, 1)
@@ -159,7 +167,7 @@ class Reservation(Reclaimer):
         return record(self.cache, info, chunk.undo)
 
     def _derive(self) -> None:
-        """Lock held. Rebuilds the free lists and the totals from `live` and `chunks`."""
+        """Rebuilds the free lists and totals from `live` and `chunks`. Call with the lock held."""
         ready = self.ready_chunks()
         absent = gaps(self.span, [chunk.span for chunk in ready])
         taken = [(start, start + block.size) for start, block in self.live.items()]
@@ -170,7 +178,7 @@ class Reservation(Reclaimer):
         self._ready, self._mapped = len(ready), sum(chunk.size for chunk in ready)
 
     def _retire(self, chunks: list[Chunk]) -> None:
-        """Lock held, and `_torn` set. Marks chunks for `_unmap_going` to unmap."""
+        """Queues chunks for `_unmap_going` to unmap. Call with the lock held and `_torn` set."""
         for chunk in chunks:
             self._going[chunk] = None
             if chunk.ready:
@@ -200,7 +208,7 @@ class Reservation(Reclaimer):
                 raise
 
     def _remove(self, chunk: Chunk) -> None:
-        """Lock held. Forgets a chunk that has been unmapped."""
+        """Forgets a chunk that has been unmapped. Call with the lock held."""
         torn, self._torn = self._torn, True
         del self.chunks[chunk.start]
         if not torn:
@@ -215,7 +223,9 @@ class Reservation(Reclaimer):
             self._retire(self.ready_chunks())
         self._unmap_going()
         with self._lock:
-            if self.chunks or not self._reservation:  # another thread is finishing
+            # Another thread may still be unmapping a chunk, or may have taken the reservation to
+            # free it.
+            if self.chunks or not self._reservation:
                 return
             reservation = self._reservation.pop()
         try:

@@ -67,7 +67,7 @@ class Backend(abc.ABC):
         """What `detect` is to say about a chunk that has been mapped."""
 
     def fault_in(self, start: int, end: int) -> None:  # noqa: B027
-        """Faults in a range of new chunks. GPU memory has no need of it."""
+        """Faults in the pages of a range in new chunks. Does nothing for GPU memory."""
 
     @abc.abstractmethod
     def allocate(self, nbytes: int, type: MemType, undo: Undo) -> MemInfo:

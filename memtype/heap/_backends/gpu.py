@@ -127,7 +127,11 @@ class Gpu(Backend):
         return self.query(address).replace(base=address, size=nbytes, origin=Origin.VMM)
 
     def _unmap(self, mapping: _Mapping) -> None:
-        """Unmaps a chunk. A driver error is ignored if the chunk may not have been mapped."""
+        """Unmaps a chunk.
+
+        After an interrupt we may not know whether the chunk is mapped. In that case a driver error
+        is ignored.
+        """
         certain, mapping.certain = mapping.certain, False
         try:
             self._call(self.memory.unmap, mapping.address, mapping.nbytes)
@@ -146,7 +150,10 @@ class Gpu(Backend):
         return self.query(address).replace(base=address, size=nbytes)
 
     def _map_and_pin(self, nbytes: int, undo: Undo) -> int:
-        """Maps and faults in the pages here, then pins them. Returns 0 if the driver refuses."""
+        """Makes pinned memory without the driver's allocator: maps, faults in and pins pages.
+
+        Returns their address, or 0 if the driver cannot pin them.
+        """
         if not self.memory.pins_in_place(self.device):
             return 0
         node = _numa_node(self.memory.pci_bus_id(self.device))

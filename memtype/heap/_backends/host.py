@@ -140,7 +140,8 @@ def _map(
 def _unmap_once(starts: list[int], nbytes: int) -> None:
     """Unmaps at most once. A repeat after an interrupt must not unmap someone else's memory."""
     if starts and starts[0] != _FAILED:
-        # No interrupt can come between this call and the del.
+        # Python handles signals after a direct call, but not after one made through map(). So no
+        # interrupt can come between the munmap and the `del` below.
         (failed,) = map(_libc.munmap, starts, [nbytes])
         if failed:
             code = ctypes.get_errno()

@@ -17,7 +17,9 @@ CALLERS_NODE = -1
 
 # The work is done in slices, between which Python handles signals.
 _FIRST_SLICE, _LARGEST_SLICE = 128 << 20, 1 << 30
-_SLOW = 256 << 20  # in bytes a second; small pages on one thread are several times faster
+# If huge pages fault in at fewer bytes a second than this, we try small pages. Even on one thread,
+# small pages are several times faster than this.
+_SLOW = 256 << 20
 _HUGE_PAGES, _SMALL_PAGES, DONT_FORK = 14, 15, 10  # for madvise
 
 _libc = ctypes.CDLL(None)
@@ -56,7 +58,7 @@ def fault_in(address: int, nbytes: int, *, shared: bool, node: int = CALLERS_NOD
         code = _core.fault_in(start, size, huge and shared, node)
         if code in (errno.ENOMEM, errno.EFAULT):
             raise MemoryError(f"The kernel ran out of pages for {nbytes} bytes. Ask for less.")
-        if code:  # before Linux 5.14 this fails, and the pages fault in on first use
+        if code:  # Linux before 5.14 cannot populate pages, so they fault in on first use
             return
         speeds[huge] = size / max(time.monotonic() - began, 1e-9)
         start, step = start + size, min(2 * step, _LARGEST_SLICE)

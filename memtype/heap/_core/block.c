@@ -192,7 +192,7 @@ static void handle_dealloc(PyObject *self)
     heap_free_object(self);
 }
 
-/* The export belongs to a Ref, so it outlives free(). */
+/* The Py_buffer holds a new Ref instead of the Handle, so it stays valid after Buffer.free(). */
 static int handle_getbuffer(PyObject *self, Py_buffer *view, int flags)
 {
     view->obj = NULL;
@@ -207,7 +207,8 @@ static int handle_getbuffer(PyObject *self, Py_buffer *view, int flags)
     return status;
 }
 
-/* Having this slot makes numpy.frombuffer keep the export, not merely the Handle. */
+/* Without this slot, numpy.frombuffer would release the Py_buffer at once and hold only the Handle,
+ * which does not keep the memory valid after Buffer.free(). */
 static void handle_releasebuffer(PyObject *Py_UNUSED(self), Py_buffer *Py_UNUSED(view)) {}
 
 static PyType_Slot handle_slots[] = {

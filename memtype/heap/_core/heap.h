@@ -11,7 +11,7 @@ typedef struct {
     PyObject_HEAD
     unsigned long long address, nbytes, size;
     Py_ssize_t holds;    /* one for each Ref, and one for the Handle until it is freed */
-    unsigned long epoch; /* heap_epoch when the block was made; a fork changes heap_epoch */
+    unsigned long epoch; /* differs from heap_epoch if the block was inherited through a fork */
     char owned, ended;
     PyObject *dead; /* the list that the block joins when its last hold goes */
     PyObject *reclaimer, *info, *device, *holders, *undo, *ticket;

@@ -37,9 +37,9 @@ class Collector:
         self._collecting = False
 
     def watch(self, nbytes: int = ENOUGH) -> None:
-        """Adds `nbytes` to the memory that `collect` must check.
+        """Notes that `nbytes` more bytes may need to be given back later.
 
-        The default size is enough to start the thread.
+        The thread starts once the total reaches ENOUGH, so a call with no argument starts it.
         """
         with self._lock:
             self._bytes += nbytes
@@ -64,7 +64,9 @@ class Collector:
 
     def _run(self) -> None:
         with self._lock:
-            if not self._is_caller():  # watch() was interrupted, and will start another thread
+            # If watch() was interrupted before it recorded this thread, a later watch() will start
+            # another. Exit, so that there are never two.
+            if not self._is_caller():
                 return
         pause = _PAUSE
         while not self._exiting.wait(pause):

@@ -24,7 +24,10 @@ os.register_at_fork(after_in_child=_renew_lock)
 
 
 class _Wait:
-    """One binding of a queue. After it ends, the first `done()` puts a marker in the queue."""
+    """One queue's use of a block.
+
+    Once the queue has been unbound, the first call to `done()` puts a marker in the queue.
+    """
 
     def __init__(self, queue: Queue) -> None:
         self.queue = queue
@@ -48,12 +51,12 @@ class _Wait:
 
 
 class Holders:
-    """The queues that are bound to one block, and its loan to importers."""
+    """The queues that are bound to one block, and the Loan that tracks the block's importers."""
 
     def __init__(self) -> None:
         self.loan: Loan | None = None
         self._bound: dict[Hashable, _Wait] = {}
-        self._ended: dict[_Wait, None] = {}  # oldest first
+        self._ended: dict[_Wait, None] = {}  # unbound but perhaps still running; oldest first
 
     @staticmethod
     def of(block: Block) -> "Holders":
@@ -94,7 +97,7 @@ class Holders:
         destroy_spent()
 
     def passed(self, *, importers: bool = True) -> bool:
-        """Ends every binding, and says whether the block may be reused. Never blocks."""
+        """Unbinds every queue, and returns whether the block may be reused. Never blocks."""
         if self._bound:
             with _lock:
                 self._ended.update(dict.fromkeys(list(self._bound.values())))
@@ -125,7 +128,9 @@ class Hold:
         except IndexError:
             return
         holders.unbind(key, wait)
-        if self._block.ended:  # the marker must be in place before the caller destroys the queue
+        # If the block has no references left, its marker may be waiting for the next poll. Poll
+        # now, because the caller may destroy the queue as soon as we return.
+        if self._block.ended:
             self._block.reclaimer.poll()
 
     def __enter__(self) -> Self:

@@ -14,7 +14,7 @@ from memtype._vendors.protocols import Marker, Queue, Streams
 from memtype.heap._backends import GPUS, default_gpu
 
 _thread = threading.local()
-_spent: list[tuple[Streams, Any, int]] = []  # the events of dead markers, to destroy
+_spent: list[tuple[Streams, Any, int]] = []  # events of dropped markers, for `destroy_spent`
 os.register_at_fork(after_in_child=_spent.clear)
 
 
@@ -53,7 +53,8 @@ class Stream:
     def mark(self) -> Marker | None:
         handle = self._handle
         if self._thread not in (None, _this_thread()):
-            handle = self._streams.DEFAULT  # the only way to wait for another thread's stream
+            # We cannot name another thread's per-thread stream, but DEFAULT waits for it.
+            handle = self._streams.DEFAULT
         elif self._streams.idle(handle, self._context):
             return _Passed()  # skip the event, which takes time to complete even on an idle stream
         event = self._streams.record(handle, self._context)
@@ -92,8 +93,8 @@ def current_streams(device: int) -> Iterator[Any]:
 def named_stream(handle: int, device: int) -> object:
     """The stream that a DLPack consumer named.
 
-    For a CuPy stream this returns the stream object, because CuPy destroys a stream when its object
-    is dropped.
+    If `handle` is CuPy's current stream, this returns the stream object, for the caller to hold.
+    CuPy would destroy the stream if that object were dropped.
     """
     if cupy := sys.modules.get("cupy"):
         stream = cupy.cuda.get_current_stream(device)

@@ -1,4 +1,4 @@
-"""Takes a block from the loss of its last reference to the reuse of its memory.
+"""What happens to a block between the loss of its last reference and the reuse of its memory.
 
     held --finalizer--> dead --> waiting (for queues and importers) --> given back
 
@@ -24,7 +24,7 @@ class Reclaimer(abc.ABC):
     waits_for_importers = True
 
     def __init__(self) -> None:
-        self.live: dict[int, Block] = {}  # by address, until given back
+        self.live: dict[int, Block] = {}  # the blocks not yet given back, by address
         self.dead: list[Block] = []
         self.waiting: OrderedDict[Block, None] = OrderedDict()
         self.unmarked: list[Block] = []  # waiting, with no marker in their queues yet
@@ -58,9 +58,10 @@ class Reclaimer(abc.ABC):
     def poll_before_growth(self, nbytes: int) -> None:
         """Checks every waiting block before the heap grows, unless too many blocks are waiting.
 
-        Each growth adds to a budget of checks, in proportion to the growth's size. All blocks are
-        checked only when the budget covers them. So the cost of an allocation does not depend on
-        how many blocks wait, and a heap grows by a bounded amount between two full rounds.
+        Each growth earns a number of checks, in proportion to its size. Once there are enough to
+        check every waiting block, we spend them and do so. The average cost of an allocation
+        therefore does not depend on how many blocks wait. Yet the heap can grow only by a bounded
+        amount before every block is checked again.
         """
         self._checks_earned += max(_LEAST_CHECKS, nbytes // _BYTES_PER_CHECK)
         everything = len(self.waiting) <= max(_FEW, self._checks_earned)

@@ -25,11 +25,14 @@ class _Standalone(Reclaimer):
     def __init__(self) -> None:
         super().__init__()
         self._failed: list[Block] = []
-        # The latest import's reservation, kept for reuse until the next full poll.
+        # The latest import's reserved addresses, kept for reuse until `poll(everything=True)`.
         self.spare: Ref | None = None
 
     def start(self, undo: Undo) -> Ref:
-        """A new block, for the caller to fill in. After its last Ref, the next poll runs `undo`."""
+        """Returns a Ref to a new block, whose fields the caller fills in.
+
+        Once the block's last Ref has gone, the next poll runs `undo`.
+        """
         block = Block(self, self.dead, _NOTHING_YET, 0, 0, 0)
         block.undo = [undo]
         ref = block.ref()
@@ -54,7 +57,7 @@ class _Standalone(Reclaimer):
                 block = self.dead[-1]
             except IndexError:
                 return
-            del self.dead[-1]  # an interrupt just after pop() would lose the block
+            del self.dead[-1]  # not pop(): an interrupt just after that call would lose the block
             try:
                 if block.holders:
                     self.waiting[block] = None
@@ -71,10 +74,13 @@ class _Standalone(Reclaimer):
         if not block.undo:
             return
         undo = block.undo[0]
-        del block.undo[0]  # threads switch only at calls, so no other thread has this Undo
+        # Threads switch only at calls, and there is no call between the test above and this `del`.
+        # So only one thread gets the Undo.
+        del block.undo[0]
         try:
+            # Two imports of one buffer have the same address, so the entry may be another block's.
             if self.live.get(block.address) is block:
-                self.live.pop(block.address, None)  # imports of one buffer share an address
+                self.live.pop(block.address, None)
             block.ticket = None
             undo.run()
         except BaseException as error:

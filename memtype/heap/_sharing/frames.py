@@ -21,7 +21,8 @@ MAX_BODY = 16 << 10
 MAX_FDS = 253  # the kernel's limit for one message
 PATIENCE = 5.0  # seconds for the rest of a message that has begun
 
-_CONTROL = socket.CMSG_SPACE(4 * MAX_FDS) + socket.CMSG_SPACE(256)  # and any credentials
+# Room for the ancillary data of one message: its fds, and any credentials that come with them.
+_CONTROL = socket.CMSG_SPACE(4 * MAX_FDS) + socket.CMSG_SPACE(256)
 _RECEIVE = int(socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC)
 _SEND = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
@@ -29,7 +30,8 @@ _NO_USER = 0xFFFFFFFF
 _RIGHTS = socket.SOL_SOCKET, socket.SCM_RIGHTS
 _CUT = int(socket.MSG_CTRUNC)
 
-# These read the plain integers. The properties of socket.socket look up an enum each time.
+# Getters for a socket's family and type as plain integers. They are faster than the properties of
+# socket.socket, which look up an enum each time.
 _family, _type = (vars(socket.SocketType)[name].__get__ for name in ("family", "type"))
 
 
@@ -86,7 +88,8 @@ def malformed(fault: str) -> ShareError:
 def write(sock: socket.socket, body: bytes, fds: Sequence[int], deadline: Deadline) -> None:
     data = PREFIX.pack(MAGIC, VERSION, len(fds), len(body), zlib.crc32(body)) + body
     control = [(*_RIGHTS, array.array("i", fds))] if fds else []
-    # Wait ourselves, because sendmsg would otherwise block for the socket's own timeout.
+    # If the socket has a timeout, poll before sending. Otherwise sendmsg would wait for that
+    # timeout instead of for our deadline.
     must_wait = bool(sock.gettimeout())
     while data:
         if must_wait:
@@ -105,9 +108,10 @@ def write(sock: socket.socket, body: bytes, fds: Sequence[int], deadline: Deadli
 
 
 def read(sock: socket.socket, fds: list[int], deadline: Deadline, least: int = 0) -> bytes:
-    """Returns the next frame's body, which is expected to have `least` bytes or more.
+    """Returns the next frame's body.
 
-    Its fds are appended to `fds`, and the caller must close them even after an error.
+    `least` is the size of the smallest valid body, so that much can be read along with the prefix.
+    The frame's fds are appended to `fds`, and the caller must close them even after an error.
     """
     before = len(fds)
     stream = _type(sock) == socket.SOCK_STREAM

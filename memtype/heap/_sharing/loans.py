@@ -45,7 +45,7 @@ class LoanFile:
 
 
 class Loan:
-    """All the sends of one block."""
+    """Tracks whether any importer still holds a block. All sends of the block share one Loan."""
 
     def __init__(self) -> None:
         self._file = LoanFile.with_room()

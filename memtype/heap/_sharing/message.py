@@ -11,8 +11,8 @@ from memtype.heap._sharing import frames
 from memtype.heap._sharing.frames import Deadline, malformed
 
 # The ways to share memory, called routes. The route decides what follows a message's head.
-CHUNKS = 1  # Pieces, each with an fd. Pieces that do not fit go in further frames.
-LEGACY = 2  # the vendor's name for one plain allocation, padded to the size of a Piece
+CHUNKS = 1  # a Piece and an fd for each chunk, in more frames if one frame cannot hold them all
+LEGACY = 2  # the bytes that identify one plain allocation, padded to the size of a Piece
 
 HEAD = struct.Struct("<B7s16s16sqQQQQq")
 PIECE = struct.Struct("<QQQ")
@@ -24,9 +24,9 @@ _MAX_EXTENT = 1 << 56
 
 
 class Piece(NamedTuple):
-    """A chunk, placed in its exporter's reservation."""
+    """Describes one chunk: which it is, and where it lies in the exporter's reservation."""
 
-    serial: int  # 0 if the exporter is not a heap
+    serial: int  # the chunk's unique number in the exporter, or 0 if it is not a heap's chunk
     offset: int
     size: int
 
@@ -47,12 +47,12 @@ class Offer:
     nbytes: int
     pieces: list[Piece] = field(default_factory=list)
     name: bytes = b""
-    # The sender's uid, if the fds expose more than this buffer. Only that user or root may then
-    # receive the fds.
+    # Set to the sender's uid if the fds expose more memory than this buffer. In that case, only
+    # that user or root may receive them.
     only_user: int | None = None
 
     def write(self, sock: socket.socket, fds: list[int], deadline: Deadline) -> None:
-        """Sends the offer. `fds` holds the loan's ticket, and then the fds of the memory."""
+        """Sends the offer. `fds` must hold the fd from `Loan.ticket`, and then the memory's fds."""
         exporter = self.route, self.backend.encode(), self.uuid, self.reservation_id
         node = -1 if self.numa_node is None else self.numa_node
         place = self.extent, self.offset, self.nbytes, len(self.pieces or self.name)

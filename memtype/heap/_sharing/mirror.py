@@ -21,7 +21,7 @@ from memtype.heap._sharing.frames import malformed
 from memtype.heap._sharing.message import Offer, Piece
 from memtype.heap._undo import Repeatable, Undo
 
-_start, _end = itemgetter(0), itemgetter(1)  # of a Range
+_start, _end = itemgetter(0), itemgetter(1)
 
 mirrors: dict[Hashable, "Mirror"] = {}  # the latest for each exporter and span
 os.register_at_fork(after_in_child=mirrors.clear)
@@ -40,13 +40,17 @@ class Mirror:
         # One description for all of a heap's chunks, which differ only in their bounds.
         self._info: MemInfo | None = None
         self._chunks: dict[int, _Mapped] = {}  # by offset
-        # Sorted and disjoint. Some claims may belong to chunks that have gone.
+        # The ranges of offsets that chunks have claimed, sorted and disjoint. A range may stay in
+        # the list after its chunk has gone.
         self._claims: list[Range] = []
         self._claiming = threading.Lock()  # covers `_claims`, and is never waited for
 
     @staticmethod
     def open(backend: Backend, cache: Cache, span: Range, refs: list[Ref]) -> "Mirror":
-        """A new Mirror. It lasts as long as `refs`, or any of its chunks, is alive."""
+        """Makes a Mirror, and appends a Ref for it to `refs`.
+
+        The Mirror lasts until that Ref and all the Mirror's chunks have gone.
+        """
         start, end = span
         if end % backend.granularity:
             raise malformed(f"a reservation of {end} bytes is not a multiple of the granularity")
@@ -62,7 +66,10 @@ class Mirror:
         return self._chunks[offset].block
 
     def publish(self, key: Hashable) -> None:
-        """Lets later imports from the same exporter find this Mirror. The caller holds a Ref."""
+        """Lets later imports from the same exporter find this Mirror.
+
+        The caller must hold a Ref to the Mirror's block.
+        """
 
         def withdraw() -> None:
             if mirrors.get(key) is self:
@@ -109,7 +116,10 @@ class Mirror:
         return True
 
     def _claim(self, chunk: _Mapped) -> bool:
-        """Takes a chunk's offsets, unless an older chunk still has some of them."""
+        """Claims the range of offsets at which a chunk is to be mapped.
+
+        Returns False if an older chunk still occupies part of it, or another thread is claiming.
+        """
         start, end, claims = chunk.piece.offset, chunk.piece.end, self._claims
         if not self._claiming.acquire(blocking=False):
             return False

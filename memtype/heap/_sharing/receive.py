@@ -28,15 +28,14 @@ from memtype.heap._sharing.message import LEGACY, Offer
 from memtype.heap._sharing.mirror import Mirror, mirrors
 from memtype.heap._undo import Undo
 
-_ROOMY = (
-    1 << 30
-)  # addresses are reserved this many at a time, so that one Mirror serves many buffers
+# A Mirror reserves addresses in multiples of this size, so that it can serve many buffers.
+_ROOMY = 1 << 30
 _NO_MAPPINGS = (
     "The kernel refused this process another mapping, and each received buffer takes one. Free "
     "some, send fewer and larger buffers, or raise vm.max_map_count or ulimit -v."
 )
 
-_opened: dict[tuple[Cache, int], Block] = {}  # legacy allocations, by cache and address
+_opened: dict[tuple[Cache, int], Block] = {}  # received plain allocations, by cache and address
 os.register_at_fork(after_in_child=_opened.clear)
 
 
@@ -54,13 +53,13 @@ def receive(
     names the GPU that the memory lies on. `timeout` defaults to the socket's. Free the Buffer, or
     drop it, to let the sender reuse the memory.
 
-    With a queue bound, the sender is told once the queue has finished. GPUs are matched by UUID, so
-    their numbers may differ between the processes.
+    If you bind a queue to the Buffer, the sender is not told that it may reuse the memory until the
+    queue has finished. GPUs are matched by UUID, so their numbers may differ between the processes.
 
-    The receiver keeps no fd, and reserves the sender's addresses 1 GiB at a time. Buffers within
-    one such range share their chunks' mappings, so holding one buffer makes later receives cheap.
-    On a GPU the latest range stays reserved, with nothing mapped, for up to a second after its last
-    buffer is freed.
+    The receiver keeps no fd. It reserves addresses for the sender's memory 1 GiB at a time. Buffers
+    within one such range share their chunks' mappings, so holding one buffer makes later receives
+    cheap. On a GPU the latest range stays reserved, with nothing mapped, for up to a second after
+    its last buffer is freed.
 
     A bad message raises ShareError and leaks nothing: close the socket then. A timeout is also a
     TimeoutError, and a closed socket an EOFError. A message that has begun must end in 5 seconds.
@@ -92,8 +91,8 @@ def receive(
                 f"The peer's memory cannot be mapped: {error}. The fds and sizes must be those "
                 f"that send gave.{also if offer.route == LEGACY else ''}"
             ) from error
-        # The sender cannot reuse the memory until our streams finish, so the collector must poll
-        # them.
+        # After the buffer is freed, the sender must still wait for any streams bound to it. Start
+        # the collector, which polls those streams.
         if backend.device is not None:
             collector.watch()
         return buffer
@@ -107,9 +106,9 @@ def receive(
 def _check_user(offer: Offer, ticket: int) -> None:
     """Checks again that this user may receive the memory.
 
-    The sender has checked too, but cannot see who was handed the other end of a socketpair. The
-    owner of the ticket's file is the sender's uid as this process sees it, even across user
-    namespaces.
+    The sender has checked too, but cannot see who was handed the other end of a socketpair. In
+    another user namespace, the uid in the offer may differ from ours for the same user. So we also
+    accept a ticket whose file we own, since the sender created that file.
     """
     user = os.geteuid()
     if user and offer.only_user not in (None, user) and os.fstat(ticket).st_uid != user:
@@ -167,7 +166,7 @@ def backend_for(offer: Offer, device: int | None) -> Backend:
     return _gpu(offer.backend, offer.uuid, device, offer.numa_node)
 
 
-@functools.lru_cache(maxsize=64)  # asking the driver again would take most of a receive
+@functools.lru_cache(maxsize=64)  # these driver calls would dominate the time of a receive
 def _gpu(name: str, uuid: bytes, device: int | None, numa_node: int | None) -> Gpu:
     vendor = _backends.GPUS[name]
     count = vendor.memory.device_count()
@@ -208,7 +207,8 @@ def _map_chunks(
             mirror = Mirror.open(backend, cache, _span_around(offer, tight), refs)
         mirror.attach(offer, fds, refs)
         mirror.publish((exporter, mirror.span))
-    # Only a heap's Mirror is worth keeping: any other exporter has a new id at each send.
+    # Keep the Mirror only if the memory came from a heap. Other memory gets a new reservation id at
+    # each send, so no later receive could find its Mirror.
     from_a_heap = offer.pieces[0].serial
     if from_a_heap and backend.device is not None and backend.unmap_frees_memory:
         standalone.spare = refs[0]  # so that the next receive need not reserve the addresses again

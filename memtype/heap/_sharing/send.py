@@ -62,7 +62,8 @@ def send(
         block = ref.block
         del ref
         standalone.poll()
-        # the block keeps an array alive, and the program may now drop that array
+        # A waiting block keeps the sent array alive, even after the program drops it. Start the
+        # collector, which lets go of the array once the receiver has finished.
         if block in standalone.waiting:
             collector.watch()
 
