@@ -1,4 +1,4 @@
-"""`memtype.measure`: the counters' difference over a block."""
+"""`memtype.measure`: how much the counters change during a `with` block."""
 
 import time
 from typing import Any, Self

@@ -24,16 +24,19 @@ Part = Literal["driver", "memory", "ipc", "streams", "pinning", "contexts"]
 
 
 class Vendor(NamedTuple):
-    """One row. `name` names the folder and the driver, and is the `backend` of its memory."""
+    """One row of `VENDORS`.
+
+    `name` is the name of the vendor's folder and driver, and the `MemInfo.backend` of its memory.
+    """
 
     name: str
     parts: tuple[Part, ...]
     extra: str | None = None
     """Its Python bindings come with `pip install 'memtype[EXTRA]'`."""
     sources: Mapping[str, str] = {}
-    """For each source's name, the module in the folder whose `load()` makes it."""
+    """Maps a source's name to a module in the vendor's folder, whose `load()` makes the source."""
     automatic_sources: tuple[str, ...] = ()
-    """The sources that start without being named."""
+    """The sources that start by default, without the user asking for them."""
     dlpack_types: Mapping[int, MemType] = {}
     """The memory type for each of the vendor's DLPack device types."""
     packages: tuple[str, ...] = ()

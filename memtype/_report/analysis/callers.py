@@ -12,7 +12,7 @@ class Caller(NamedTuple):
     line: str
     """As `file:line`."""
     words: str
-    """The line, followed by the wrappers that it calls, or else by its own callers."""
+    """For display: "LINE (through WRAPPERS)" or, with no wrapper, "LINE (called from ...)"."""
     share: float
 
 
@@ -43,11 +43,12 @@ class Wrappers:
         return sorted(callers, key=lambda caller: -caller.share)
 
     def describe(self, stack: str) -> tuple[str, str]:
-        """The line to name, and that line with its neighbours in the stack."""
+        """The source line that a report blames for this stack, and its text for `Caller.words`."""
         marked = stack.split(CALLED_FROM)
         frames = [frame.removesuffix(WRAPPER) for frame in marked]
-        # Start at the caller of the innermost frame that has several callers. Then move outwards
-        # past any lines that only pass their arguments on.
+        # The innermost frame that has several callers is a wrapper, so blame its caller. If there
+        # is no such frame, blame the innermost one. In either case, move outwards past any lines
+        # that only pass their arguments on.
         named = next((i for i, f in enumerate(marked[:-1], 1) if len(self._callers[f]) > 1), 0)
         while named < len(marked) - 1 and marked[named].endswith(WRAPPER):
             named += 1

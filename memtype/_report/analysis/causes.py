@@ -18,8 +18,8 @@ def cache_causes(cache: CacheRecord) -> dict[str, Cost]:
     A cache does not remember what was freed, so "new memory" covers both a first use and a use
     after a free.
     """
-    # Leave out refused guards. A refused guard causes a miss in a registry, and the registry counts
-    # that miss.
+    # "no guard" counts the times that the cache could not give a guard. Leave those out: they cause
+    # misses in a registry, and the registry counts them.
     uncached = sum(n for why, n in cache.uncached.items() if not why.startswith("no guard"))
     bounds = {
         "unknown": cache.unknown,

@@ -17,9 +17,9 @@ from memtype._report.analysis.own_registrations import advise_on_checks
 from memtype._report.dump.schema import total
 from memtype._report.units import duration, size
 
-# An outlier has this many times the median's misses or lost time...
+# An outlier's misses or lost time exceed `_FACTOR` times the median rank's, plus a margin.
 _FACTOR = 3
-# ...plus this much. The margin for time is wide, since one pre-emption can cost milliseconds.
+# These are the margins. The one for time is wide, since one pre-emption can cost milliseconds.
 _MORE_MISSES = 50
 _MORE_SECONDS = 0.05
 _MORE_BYTES = 64 << 20
@@ -32,7 +32,7 @@ class Outlier:
     cause: str
     remedy: str
     advice: int
-    """The number of its paragraph in the job's advice, from 1."""
+    """Which paragraph of the job's advice explains this outlier. The first is number 1."""
 
 
 @dataclass

@@ -73,8 +73,8 @@ static void begin_ending(int number, const siginfo_t *info)
     timer_settime(self->timer, 0, &deadline, NULL);
     request_dump();
     /* Py_AddPendingCall takes a lock. Very rarely the interrupted code holds that lock, and this
-     * call deadlocks. The process still ends when the timer fires, because SA_NODEFER leaves the
-     * signal unblocked. */
+     * call deadlocks. Even then the process ends: the timer sends the signal again, and SA_NODEFER
+     * lets that signal interrupt this handler. */
     Py_AddPendingCall(hold_main_thread, NULL);
 }
 
@@ -120,7 +120,7 @@ static PyObject *start(PyObject *Py_UNUSED(module), PyObject *args)
     sem_init(&wake, 0, 0);
     atomic_store(&requests, 0);
     atomic_store(&ending_signal, 0);
-    /* A forked child inherits the handlers, but not their timers. */
+    /* A forked child inherits the signal handlers but no POSIX timer, so make the timers again. */
     for (int number = 1; number < NSIG; number++)
         if (listeners[number].ends && make_timer(number))
             return PyErr_SetFromErrno(PyExc_OSError);
@@ -146,8 +146,8 @@ static PyObject *listen_for(PyObject *Py_UNUSED(module), PyObject *args)
         Py_RETURN_NONE;
     listeners[number].previous = previous;
     listeners[number].ends = ends;
-    /* Keep the previous handler's choice of SA_RESTART. A handler in Python runs only if the
-     * interrupted system call fails. */
+    /* Keep the previous handler's choice of SA_RESTART. Python leaves it off, because a handler
+     * written in Python cannot run until the interrupted system call returns. */
     bool restart = ends || previous.sa_handler == SIG_DFL || previous.sa_flags & SA_RESTART;
     struct sigaction ours = {.sa_sigaction = handle,
                              .sa_mask = previous.sa_mask,

@@ -29,7 +29,7 @@ from memtype._report.dump.schema import (
 RECORDS: dict[str, Any] = {"cache": CacheRecord, "registry": RegistryRecord, "heap": HeapRecord}
 SPANS = 96
 # Listing a range takes about a microsecond with the GIL held. So above this many ranges, only the
-# final dump includes the map.
+# final dump includes a cache's map of its ranges.
 _QUICK_RANGES = 2000
 _MOST_RANGES = 1 << 20
 
@@ -63,8 +63,8 @@ def sample(dump: Dump) -> Sample:
 
 def _group_record(group: _instances.Group, max_ranges: int) -> Any:
     parts = [_record(entry, max_ranges) for entry in list(group.members)]
-    # The group's true peak is not known. Estimate it from the sum of the open members' peaks, and
-    # the sum of the closed members' peaks.
+    # The group's true peak is not known. Add up the peaks of the open members and, separately, of
+    # the closed members. The larger sum serves as an estimate.
     peaks = [
         sum(getattr(part, "peak_bytes", 0) for part in parts if part.closed is closed)
         for closed in (False, True)

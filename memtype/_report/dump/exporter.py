@@ -37,13 +37,14 @@ def serve(address: tuple[str, int]) -> None:
     collector = Collector()
     import prometheus_client
 
-    # Do not use prometheus_client's global registry: the program may add its own Collector there.
+    # Do not use prometheus_client's global registry: the program may add its own Collector there,
+    # and the two would have the same metric names.
     metrics = prometheus_client.CollectorRegistry()
     metrics.register(collector)
     try:
         server, _ = prometheus_client.start_http_server(port, host, metrics)
     except OSError as error:
         raise OSError(f"cannot listen on {host}:{port}: {error.strerror}") from None
-    # A child that outlives this process would keep the port open, and the next run could not bind
-    # it.
+    # Close the socket in forked children. Otherwise a child that outlives this process would keep
+    # the port open, and the next run could not bind it.
     os.register_at_fork(after_in_child=server.socket.close)

@@ -121,7 +121,8 @@ def _create(scratch: str, path: str) -> bool:
             if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
                 raise
             # This file system has no hard links (a mounted bucket, for example). Reserve the name
-            # with a placeholder, which other processes' `_claim` will treat as a dump.
+            # with a placeholder. It contains "memtype", so `_claim` in another process will take it
+            # for a dump and not overwrite it.
             with open(path, "xb") as file:
                 file.write(b"memtype")
             os.replace(scratch, path)

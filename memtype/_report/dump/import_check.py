@@ -26,15 +26,19 @@ def report_import() -> None:
 
 
 def start(message: str) -> str:
-    """Prints `message` when this process ends, unless an import is reported.
+    """Starts a process that waits for this one to end, and then prints `message`.
+
+    It prints nothing if any process has called `report_import` by then.
 
     Returns the value for the environment variable VARIABLE.
     """
     if os.getpid() == 1:
-        return ""  # the waiting process would become the program's child, and end with it
+        # Process 1 adopts orphans, so the waiting process would become the program's child, and
+        # would end with the program.
+        return ""
     token = os.urandom(8).hex()
     with (
-        contextlib.suppress(OSError),  # the command runs all the same
+        contextlib.suppress(OSError),  # if this setup fails, the command runs without the warning
         socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as reports,
         # Watch a /proc file and not a pidfd, because conda's Python and the kernels of many
         # clusters lack pidfds.

@@ -8,8 +8,8 @@ RUN = "_MEMTYPE_RUN"
 OWN = "own-"
 """The prefix of run ids that memtype made up. Such ids can differ between one job's ranks."""
 
-# The innermost launcher comes first. Under srun, torchrun's workers inherit Slurm's rank, which
-# numbers the node and not the worker.
+# Launchers can be nested, so these are tried from the innermost to the outermost. Under srun, for
+# example, torchrun's workers inherit Slurm's rank, which numbers the node and not the worker.
 _VARIABLES = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -20,7 +20,7 @@ _VARIABLES = (
 _LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 _JOB_IDS = (
     ("TORCHELASTIC_RUN_ID",),
-    # Open MPI 4's namespace is a poor id: it has only 16 random bits.
+    # Tried before PMIX_NAMESPACE, which in Open MPI 4 has only 16 random bits.
     ("OMPI_MCA_orte_precondition_transports",),
     ("PMIX_NAMESPACE",),
     ("SLURM_JOB_ID", "SLURM_STEP_ID"),
@@ -52,9 +52,9 @@ def who() -> str:
 
 
 def take(variable: str, resource: str) -> bool:
-    """Takes a file or a port for this process. Returns False if an ancestor has taken it.
+    """Claims a file or a port for this process. Returns False if an ancestor has claimed it.
 
-    The environment variable tells child processes which process has the resource.
+    The claim is stored in the environment variable `variable`, which child processes inherit.
     """
     pid, _, taken = os.environ.get(variable, "").partition(" ")
     if taken == resource and pid != str(os.getpid()):
@@ -71,10 +71,11 @@ _own_run = new_run()
 
 
 def run() -> str:
-    """The run's id. It comes from the launcher, or else `memtype run` or the first process."""
+    """The run's id: the launcher's, or else one that `memtype run` or the first process made up."""
     for names in _JOB_IDS:
         values = [os.environ.get(name, "") for name in names]
-        if all(values) and values != ["none"]:  # torchrun's id when the user gives none
+        # "none" is torchrun's default id, so it does not identify a run.
+        if all(values) and values != ["none"]:
             # Hash the value, because Open MPI also uses it as the secret key for the job's traffic.
             return f"job-{zlib.crc32(os.fsencode('.'.join(values))):08x}"
     return os.environ.get(RUN) or _own_run

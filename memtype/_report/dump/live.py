@@ -21,7 +21,7 @@ _SEND_SECONDS = 2
 _CHECK_MILLISECONDS = 2000
 """How often an idle server checks that the program has not closed the server's descriptor."""
 _REST = 30
-"""After each answer, the server pauses for this many times the answer's CPU time.
+"""After each answer, the server sleeps for `_REST` times the CPU time that the answer took.
 
 The pause bounds the server's cost, however many viewers ask.
 """
@@ -36,7 +36,8 @@ def _peer_user(connection: socket.socket) -> int:
 class Server:
     def __init__(self, answer: Callable[[], str]) -> None:
         self._answer = answer
-        # Containers that share the network may give two processes one pid.
+        # The name has a random part, because two containers can share a network namespace and each
+        # have a process with this pid.
         name = f"\0{_PREFIX}{os.geteuid()}-{os.getpid()}-{os.urandom(4).hex()}"
         with socket.socket(socket.AF_UNIX) as listener:
             listener.setblocking(False)
@@ -67,7 +68,7 @@ class Server:
             try:
                 if poller.poll(_CHECK_MILLISECONDS):
                     return self._is_ours()
-            except OSError:  # the program has set its limit of descriptors to 0
+            except OSError:  # poll fails if the program has set RLIMIT_NOFILE to 0
                 time.sleep(0.1)
         return False
 

@@ -74,7 +74,8 @@ def _are_one_run(later: Run, earlier: Run) -> bool:
         return True
     if not (later.id.startswith(OWN) and earlier.id.startswith(OWN)):
         return False
-    # These could be ranks that were started one by one, or a server and its client.
+    # No launcher gave an id, so memtype made up both. The processes may still be one job: ranks
+    # that were started one by one, or a server and its client.
     if later.ranks and earlier.ranks:
         return later.world_size == earlier.world_size
     return earlier.end >= later.start

@@ -63,9 +63,9 @@ class Cost:
 class Held:
     """Leases that were not released, and the bytes of their regions.
 
-    `periods` tells a leak from buffers that are held on purpose. The time since the oldest lease
-    was acquired is cut into eight periods. `periods` counts the periods in which any of these
-    leases was acquired.
+    The time since the oldest lease was acquired is cut into eight periods. `periods` counts those
+    in which any of these leases was acquired. A leak keeps adding leases, so it has a high count.
+    Buffers that are acquired together and held on purpose have a low one.
     """
 
     leases: int = 0
@@ -76,7 +76,7 @@ class Held:
 
 @dataclass(kw_only=True)
 class Plugin:
-    """A driver or a source, and why it is not running."""
+    """A driver or a source. If it is not running, `reason` says why."""
 
     kind: str
     name: str
@@ -155,7 +155,7 @@ class CacheRecord(LookupRecord):
     sites: dict[str, Site] = field(default_factory=dict)
     """Misses by innermost frame. Some older dumps have this in place of `callers`."""
     unheard_libraries: list[str] = field(default_factory=list)
-    """The process's libraries that make their own memory system calls."""
+    """Loaded libraries that make their own memory system calls, unseen by the hooks in libc."""
     plugins: list[Plugin] = field(default_factory=list)
     map: list[Span] = field(default_factory=list)
 
@@ -178,7 +178,7 @@ class RegistryRecord(LookupRecord):
     uncached_reasons: dict[str, int] = field(default_factory=dict)
     reuse: list[Reuse] = field(default_factory=list)
     miss_seconds: float = 0.0
-    """The time in misses and deregistrations, minus the time that the cache has already counted."""
+    """The time in misses and deregistrations. It excludes lookups, which the cache counts."""
     peak_bytes: int = 0
     leases: int = 0
     held_bytes: int = 0
@@ -192,7 +192,7 @@ class RegistryRecord(LookupRecord):
     waits: int = 0
     wait_seconds: float = 0.0
     default_wait_seconds: float = 0.0
-    """The part of `wait_seconds` that was spent on the current stream, under `wait=True`."""
+    """The part of `wait_seconds` spent in calls with `wait=True`, on the current stream."""
     copied_bytes: int = 0
 
     def __post_init__(self) -> None:
@@ -239,7 +239,7 @@ class Finding:
     memory: str = ""
     change: str = ""
     registered: str = ""
-    """The call stack that registered it. `used` is a call stack too."""
+    """The call stack that made the registration. `used` is the call stack that used it."""
     used: str = ""
     count: int = 1
 
@@ -272,14 +272,15 @@ class CheckRecord(Record):
     This field and the next two are keyed by call stack.
     """
     joinable: dict[str, Cost] = field(default_factory=dict)
-    """Registrations that touch another, and so could have been joined.
+    """Registrations that are adjacent to another in memory, and so could have been joined to it.
 
-    The time that each one wasted is taken to be the time of the quickest registration.
+    Joining would save only a call's fixed cost, so each is charged the time of the quickest
+    registration.
     """
     cold: dict[str, Cost] = field(default_factory=dict)
     """Large registrations that had to fault their pages in."""
     unwatched: dict[str, int] = field(default_factory=dict)
-    """For each reason, how often a change to the pages could have gone unseen."""
+    """How often the checker could have missed a change to registered pages, by reason."""
     findings: list[Finding] = field(default_factory=list)
 
 

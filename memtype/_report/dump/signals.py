@@ -16,7 +16,10 @@ _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
 class Listener:
-    """Calls `dump(last)` for each signal. `exiting()` is true once the exit dump has begun."""
+    """Calls `dump(last)` for each signal. `last` is true if the signal will end the process.
+
+    The caller's `exiting()` must return true once the exit dump has begun.
+    """
 
     def __init__(self, dump: Callable[[bool], None], exiting: Callable[[], bool]) -> None:
         self._dump, self._exiting = dump, exiting
@@ -44,7 +47,7 @@ class Listener:
                     _signals.end()
 
     def _hold(self) -> None:
-        """Blocks the main thread after a fatal signal, while the dump is written."""
+        """After a fatal signal, keeps the program's main thread from running on during the dump."""
         if _signals.ending() and not self._exiting():
             time.sleep(PATIENCE + 1)
             _signals.end()
@@ -62,8 +65,8 @@ class Listener:
     def catch_termination(self) -> None:
         """Dumps before a SIGTERM that the program does not handle.
 
-        `signal.getsignal` must still give SIG_DFL, because frameworks use that to decide whether to
-        install their own handler.
+        The handler is set only in C, so `signal.getsignal` still gives SIG_DFL. Frameworks rely on
+        that value to decide whether to install their own handler.
         """
         if _signals.is_default(signal.SIGTERM) and os.getpid() != 1:  # process 1 ignores it
             _signals.listen(signal.SIGTERM, True)
@@ -74,7 +77,8 @@ class Listener:
 
         def handle(number: int, frame: FrameType | None) -> None:
             # Normally our C handler has already asked for a dump. But the program may have replaced
-            # the C handler, and then restored or called this Python handler.
+            # the C handler, and then restored or called this Python handler. In that case, ask for
+            # the dump here.
             if not _signals.listening(number):
                 _signals.ask()
             if number in _ENDING:

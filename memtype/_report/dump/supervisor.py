@@ -1,7 +1,7 @@
 """How checked processes report to `memtype run --check`, which waits for the command to end.
 
-The command makes a private folder. Each process keeps its latest counts there, as a dump, and adds
-a line to the file "problems" for anything that it could not check.
+`memtype run` makes a private folder. Each process keeps its latest counts there, as a dump, and
+adds a line to the file "problems" for anything that it could not check.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from memtype._report.dump.schema import CheckRecord
 
 FOLDER = "_MEMTYPE_CHECK"
-"""The environment variable that names the folder. sitecustomize.py reads it too."""
+"""The environment variable that names the private folder. sitecustomize.py reads it too."""
 PROBLEMS = "problems"
 
 folder = os.environ.get(FOLDER, "")
@@ -23,7 +23,8 @@ _token = os.urandom(4).hex()  # a long job may use a pid twice
 
 
 def send(checks: "list[CheckRecord]") -> None:
-    if os.path.isdir(folder):  # missing if the command has ended, or runs on another host
+    # The folder is missing if `memtype run` has ended, or runs on another host.
+    if os.path.isdir(folder):
         process = late("memtype._report.dump.collect").process()
         dump = late("memtype._report.dump.schema").Dump(
             process=process, caches=[], registries=[], heaps=[], checks=checks

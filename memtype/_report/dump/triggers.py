@@ -7,7 +7,8 @@
   have their usual effect.
 
 If a thread keeps the GIL there is no dump, and SIGTERM ends the process after 5 seconds. After
-SIGKILL, a crash or os._exit, only a timer's last dump remains. A forked child counts from zero.
+SIGKILL, a crash or os._exit, only a timer's last dump remains. A forked child's dumps leave out
+what was counted before the fork.
 
 Under `memtype run --check`, every process that imports torch imports memtype too. Such a process
 stays dormant, with no thread, handler or dump, until it makes a cache or a registration.
@@ -33,8 +34,8 @@ if TYPE_CHECKING:
 ROOT = "_MEMTYPE_RUN_PID"
 """The variable that holds the program's pid, so that a child can tell that it is a child.
 
-`memtype run` sets the variable, but leaves it empty if the command may be a launcher. Each rank
-then fills in its own pid.
+If the command may be a launcher, `memtype run` sets the variable to "". Each rank then stores its
+own pid there, so that the ranks are not mistaken for children.
 """
 
 _SAMPLES = 120
@@ -159,7 +160,8 @@ class _Reporter:
             def at_exit(_: object) -> None:
                 util.Finalize(None, self.finish, exitpriority=-1000)
 
-            # A child that is still starting up clears its finalizers, then runs these hooks.
+            # As a child starts, multiprocessing clears its finalizers and then runs the after-fork
+            # hooks. So a hook adds our finalizer, in case that clearing is still to come.
             util.register_after_fork(self, at_exit)
             if sys.modules["multiprocessing"].parent_process():
                 at_exit(None)
@@ -227,7 +229,8 @@ class _Reporter:
         self.done = True
         if self.at_exit or (self.triggers.signals and not self.written):
             self.dump(final=True)
-        # A dump cut short by the exit would leave its scratch file behind.
+        # Wait for any dump that another thread is writing. If the exit cut that dump short, its
+        # scratch file would be left behind.
         if self.turn.acquire(timeout=signals.PATIENCE):
             self.turn.release()
         if self.listener:
@@ -244,7 +247,7 @@ class _Reporter:
         found = advice.advise(
             dump.caches, dump.registries, uptime=dump.process.uptime, exiting=True
         )
-        # In a job of many processes, only the first process prints when there is no advice.
+        # Every process prints its advice. But only the job's first process says that there is none.
         if found or not (dump.process.rank or self._is_child()):
             sys.stderr.write(text.advice_list(found, f"memtype advice ({launcher.who()})") + "\n")
             sys.stderr.flush()
@@ -262,7 +265,8 @@ def _is_the_command() -> bool:
 def install(*, in_command: bool = False) -> None:
     """Starts what the settings ask for, once.
 
-    The `memtype` command inherits the job's settings, but must not take the job's files or port.
+    In the `memtype` command itself, this does nothing without `in_command`. The command inherits
+    the job's settings, and would otherwise take the job's files or port.
     """
     global _reporter
     if _reporter is None and (in_command or not _is_the_command()):
@@ -279,7 +283,10 @@ def report_checks(checks: "Callable[[], list[CheckRecord]]", finish: Callable[[]
 
 
 def dump_findings() -> None:
-    """Stores the checker's records now. A dump to stdout or stderr still waits for its trigger."""
+    """Sends the checker's records to `memtype run --check` now, and writes a dump.
+
+    If dumps go to stdout or stderr, none is written until its usual trigger.
+    """
     if _reporter:
         supervisor.send(_reporter.checks())
         if not late("memtype._report.dump.writer").is_stream(_reporter.destination or "-"):
@@ -287,7 +294,7 @@ def dump_findings() -> None:
 
 
 def cancel() -> None:
-    """This process will write no dump and no advice."""
+    """Turns off this process's dumps and advice."""
     if _reporter:
         _reporter.done = True
         _reporter.destination = None

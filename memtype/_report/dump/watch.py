@@ -31,11 +31,12 @@ class Watched:
 
 
 class Sockets:
-    """The processes of this host."""
+    """Polls the processes of this host for dumps, through their sockets."""
 
     def __init__(self) -> None:
         self._watched: dict[str, Watched] = {}
-        # The connections that await an answer. A silent process is not connected to a second time.
+        # The connections that await an answer. A process gets no new connection until it has
+        # answered the last one.
         self._waiting = selectors.DefaultSelector()
 
     def poll(self) -> list[Watched]:
@@ -78,7 +79,7 @@ def dumps_in(folder: str) -> list[str]:
 
 
 class Folder:
-    """The processes, on any host, whose timers write dumps to a folder."""
+    """Polls a folder for the dumps that processes on any host write there on a timer."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder

@@ -42,13 +42,15 @@ def is_bare(destination: str) -> bool:
 def anchor(destination: str, *, shared: bool = False) -> str:
     """Checks a destination, and makes it independent of the current directory.
 
-    `shared` says that several processes write to it. A new name with no suffix is then a folder.
+    `shared` says that several processes write to it. In that case, a name that could mean a file or
+    a folder (see `is_bare`) is taken as a folder.
     """
     if is_stream(destination):
         return destination
     destination = os.path.expanduser(destination)
     path = os.path.abspath(destination)
-    # Braces in the name of a folder that exists are not a misspelt field.
+    # Look for misspelt {fields}. Skip the folders that exist, whose names may really contain
+    # braces.
     for name in _FIELD.findall(path.removeprefix(_existing_parent(path))):
         if name.lower() not in ("pid", "host", "rank"):
             raise ValueError(

@@ -39,7 +39,7 @@ def _plot(
     styles: Sequence[str],
     steps: bool = False,
 ) -> str:
-    """A line chart. Both coordinates run from 0 to 1, and `label` gives a height's text."""
+    """A line chart. Both coordinates run from 0 to 1, and `label(y)` labels the y axis."""
 
     def at(x: float, y: float) -> tuple[str, str]:
         return f"{_LEFT + x * (_RIGHT - _LEFT):.1f}", f"{_BOTTOM - y * (_BOTTOM - _TOP):.1f}"
@@ -74,7 +74,7 @@ def _plot(
 def hit_rates(history: Sequence[Sample]) -> Points:
     """The hit rate in each interval that had a lookup.
 
-    It is the registries' rate, if any registry was used.
+    The rate is that of the registries if any was used, and otherwise that of the caches.
     """
     of_registries = any(s.registry_hits or s.registry_misses for s in history)
     points, old_hits, old_misses = [], 0, 0

@@ -136,7 +136,8 @@ def _by_cause(job: Job, ranks: list[Rank]) -> str:
 
 
 def _over_time(ranks: list[Rank]) -> list[str]:
-    # A rank's processes start at different times, so only the one that lost most time is drawn.
+    # A rank's processes start at different times, so their histories cannot be added up. Draw only
+    # the process that lost most time.
     histories = {
         rank.label: max(rank.dumps, key=lambda dump: dump.seconds_lost).history for rank in ranks
     }
@@ -162,8 +163,8 @@ def _what_is_missing(job: Job) -> str:
 
 
 def _against_size(job: Job) -> str:
-    # Limits apply to one process, so the prediction is not summed over ranks, whose limits may
-    # differ.
+    # Each registry's chart predicts the hit rate of one rank, the one that evicted most. Ranks
+    # cannot be added up, because each process has its own limits, and they may differ.
     found = [(rank, registry) for rank in job.ranks for registry in rank.registries]
     found.sort(key=lambda pair: -sum(row.count for row in pair[1].reuse))
     figures: dict[str, str] = {}

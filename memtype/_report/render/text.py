@@ -130,7 +130,8 @@ def check_report(job: Job, problems: Sequence[str]) -> str:
             "memory through NIXL, Mooncake, pyverbs, torch, CuPy or cuda-python"
         )
         return _join([gaps, wrap(nothing, "memtype: ")])
-    _, *rest = _checks(job, brief=True)  # each process has printed its errors in full
+    # Be brief, because each process has already printed its errors in full.
+    _, *rest = _checks(job, brief=True)
     verdict = f"the check found {checked.verdict(job)}"
     advice = findings(job).advice
     return "\n" + _join([*rest, advice_list(advice) if advice else "", gaps, f"memtype: {verdict}"])

@@ -14,7 +14,7 @@ _USUAL_WIDTHS = (4, 5, 8, 6, 9, 6, 5, 7, 7, 9)
 _SPARE = (1, 3, 2, 8, 5)
 """The columns that are dropped on a narrow terminal, in that order."""
 _NEGLIGIBLE = 0.0005
-"""A smaller share of the time than this would be shown as 0.0%."""
+"""A share of time below this value would be shown as 0.0%."""
 
 
 def _rate(per_second: float) -> str:

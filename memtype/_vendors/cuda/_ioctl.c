@@ -24,8 +24,9 @@ typedef void *(*mmap_fn)(void *at, size_t size, int protection, int flags, int f
 typedef int (*device_attribute_fn)(int *out, int attribute, int device);
 typedef int (*get_access_fn)(unsigned long long *out, const int location[2], uint64_t address);
 
-/* Values of CUdevice_attribute. The driver must ask the kernel for KERNEL_EXEC_TIMEOUT, but not for
- * WARP_SIZE. */
+/* Values of CUdevice_attribute. Reading KERNEL_EXEC_TIMEOUT makes the driver call the kernel, so it
+ * can test the hook. Reading WARP_SIZE does not, so it is a cheap test of whether CUDA has
+ * started. */
 enum { WARP_SIZE = 10, KERNEL_EXEC_TIMEOUT = 17 };
 #define ONE_CALL (MT_CALL_BEGINS - 1)
 #define NEVER UINT64_MAX
@@ -33,8 +34,8 @@ enum { WARP_SIZE = 10, KERNEL_EXEC_TIMEOUT = 17 };
 typedef enum {
     ABSENT,   /* not installed */
     WAITING,  /* the probe (a test call) must wait until the program starts CUDA */
-    COUNTING, /* the probe moved the count */
-    BYPASSED, /* the probe succeeded, but did not move the count */
+    COUNTING, /* the hook counted the probe's call into the kernel */
+    BYPASSED, /* the probe succeeded, but the hook counted no call */
     TAKEN,    /* a slot holds someone else's function */
 } hook_state;
 
@@ -46,7 +47,8 @@ static mt_activity activity = {
 static device_attribute_fn get_device_attribute;
 static get_access_fn get_access;
 static _Atomic hook_state state;
-static _Atomic uint64_t probed_at = NEVER; /* the count when CUDA was last found not started */
+/* the count of calls when a probe last found that CUDA had not started */
+static _Atomic uint64_t probed_at = NEVER;
 
 /* `last` is the latest return from ioctl: its time in milliseconds in the high bits, and a tag of
  * its thread in the low bits. `elsewhere` is the time of the latest return on any other thread. */
@@ -77,7 +79,8 @@ static void record_return(returns *of)
         ;
 }
 
-/* This thread's own calls are ignored, because none of them can still be in progress. */
+/* The time since another thread last returned from ioctl. This thread's own calls are left out,
+ * because the driver calls that made them have already returned. */
 static uint64_t ms_since_last_call(bool counting_queries)
 {
     if (changes_in_kernel)
@@ -136,9 +139,10 @@ static bool slots_are_ours(void)
     return true;
 }
 
-/* Makes a test call that enters the kernel, to see whether the hook counts it. If an earlier probe
- * found CUDA not started, the next waits until the count has moved, which cuInit causes. Several
- * threads may probe at once, because any call that moves the count proves that the hook works. */
+/* Makes a test call that enters the kernel, to see whether the hook counts it. Once a probe has
+ * found that CUDA has not started, probing is skipped until the count of calls changes, as it will
+ * in cuInit. Several threads may probe at once, because any counted call proves that the hook
+ * works. */
 static bool probe(void)
 {
     uint64_t before = activity.calls;
@@ -162,8 +166,8 @@ static bool proven(void)
         return false;
     bool ours = slots_are_ours();
     if (ours == (now == TAKEN)) {
-        /* Someone has replaced or restored a hook, so calls may have gone uncounted. Moving the
-         * count voids every remembered check. */
+        /* Someone has replaced or restored a hook, so calls may have gone uncounted. Raise the
+         * count, so that caches check every entry again. */
         atomic_fetch_add(&activity.calls, ONE_CALL);
         atomic_compare_exchange_strong(&state, &now, ours ? WAITING : TAKEN);
         now = state;
@@ -180,8 +184,8 @@ static bool is_off(void)
     return false;
 }
 
-/* The pointer attribute ACCESS_FLAGS gives the same answer as this call, but only on a thread that
- * has a context. */
+/* Whether `device` may access `address`, according to cuMemGetAccess. The pointer attribute
+ * ACCESS_FLAGS says the same, but works only on a thread that has a context. */
 static bool has_access(uint64_t address, int device)
 {
     enum { ON_DEVICE = 1 }; /* CUmemLocationType */
@@ -307,7 +311,8 @@ static PyObject *get_state(PyObject *module, PyObject *unused)
 {
     (void)module, (void)unused;
     static const char *const names[] = {"absent", "waiting", "counting", "bypassed", "taken"};
-    /* Force a new probe: a driver that bypasses our hook starts without moving the count. */
+    /* Force a new probe. Probes normally wait for the count to change, but it never will if the
+     * driver bypasses our hook. */
     probed_at = NEVER;
     Py_BEGIN_ALLOW_THREADS
     proven();

@@ -40,9 +40,10 @@ static int get_attributes(void *function, uint64_t address, attributes *out)
     return ((cuda_attributes_fn)function)(sizeof wanted / sizeof *wanted, wanted, places, address);
 }
 
-/* The signature lets similar allocations share one answer (see driver_miss.h). It packs the device,
- * the memory type, the handle types, one bit for each other attribute that is set, and the highest
- * bit of the size. */
+/* Gives an allocation's stamp, bounds and signature. Allocations with the same signature can share
+ * one answer from the driver (see driver_miss.h). The signature holds the device, the memory type,
+ * the handle types, a yes-or-no bit for each other attribute, and the size rounded down to a power
+ * of two. */
 static bool describe(void *function, uint64_t address, mt_allocation *out)
 {
     attributes it;

@@ -32,8 +32,8 @@ static int enter_primary(int device)
     return push_context(retained[device]);
 }
 
-/* Makes the stream's context current. This asks for the current context first, because asking for
- * the device fails without a context, and a failed call takes a microsecond. */
+/* Makes the stream's context current. The current device is read only if the thread has a context.
+ * Without one that call would fail, and a failed call takes a microsecond. */
 static int enter(void *stream, int device, int *pushed)
 {
     void *own, *current;
@@ -51,7 +51,8 @@ static int enter(void *stream, int device, int *pushed)
         (device < 0 || (status = current_device(&current_ordinal)) || current_ordinal == device))
         return status;
     *pushed = true;
-    return enter_primary(Py_MAX(device, 0)); /* the frameworks put a new thread on device 0 */
+    /* If the device is not known, use 0, which is where the frameworks put a new thread. */
+    return enter_primary(Py_MAX(device, 0));
 }
 
 static void leave(int pushed)
@@ -81,10 +82,11 @@ static const struct {
     {"cuEventRecord", &calls.record_event},
     {"cuEventQuery", &calls.query_event},
     {"cuEventDestroy", &calls.destroy_event},
-    {"cuDeviceGetCount", &device_count}, /* last: it marks the table as complete */
+    /* Keep this last: once it is set, all the functions are taken to be bound. */
+    {"cuDeviceGetCount", &device_count},
 };
 
-/* The name of a function that the driver lacks, or NULL. */
+/* Looks up each of `functions`. Returns NULL, or the name of one that the driver lacks. */
 static const char *bind_functions(void *library)
 {
     int (*find)(const char *name, void *slot, int version, uint64_t flags, int *found) =

@@ -1,12 +1,13 @@
 """Events for all CUDA memory, from CUPTI's callbacks. It locks profilers out of the process.
 
-A range leaves the table as its free or unmap begins, its context ends, a graph that frees it is
-launched, or its last import is closed. Subscribers are told of these events, but not of unpinning.
-A call that fails after it began to free still ends the guards on that allocation.
+A cache drops a range when its free or unmap begins, when its context ends, when a graph that frees
+it is launched, or when its last import is closed. Subscribers are told of these events, but not of
+unpinning. A call that fails after it began to free still ends the guards on that allocation.
 
-Hits are still checked on module variables, graphics interop, imports opened before the source
-started, and host memory unless the source started before cuInit. cuMemFreeAsync of plain memory
-takes effect with no further call, so that allocation is checked from then on.
+Hits are still checked on module variables, graphics interop, and imports opened before the source
+started. So are hits on host memory, unless the source started before cuInit. cuMemFreeAsync of
+plain memory takes effect later, with no callback, so after that call hits on the allocation are
+checked too.
 
 The source uses the libcupti that is loaded, or else the one that cuda-pathfinder finds. The source
 refuses to start if that libcupti lists allocation calls newer than CUDA 13.5's.
@@ -34,7 +35,7 @@ class _Subscription:
         os.register_at_fork(after_in_child=self._after_fork)
 
     def _after_fork(self) -> None:
-        """A child inherits the subscription, but cannot rely on CUPTI's callbacks."""
+        """Drops the sources, since a child cannot rely on the inherited subscription."""
         self._lock, self.sources, self.from_the_start = RLock(), set(), False
 
     def join(self, source: "_Cupti") -> None:

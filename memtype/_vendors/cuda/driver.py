@@ -1,4 +1,4 @@
-"""NVIDIA memory, from the driver's pointer attributes. Asking starts nothing."""
+"""NVIDIA memory, from the driver's pointer attributes. Asking does not initialise CUDA."""
 
 import bisect
 import functools
@@ -49,7 +49,9 @@ class _Cuda:
         base, size = pointer.range_start_addr, pointer.range_size
         if origin is Origin.VMM:
             base, size = pointer.mapping_base_addr, pointer.mapping_size
-        elif not base <= address < base + size:  # host pools give a size but no start
+        elif not base <= address < base + size:
+            # For memory from a host pool, the driver gives a size but no start. Search for the
+            # lowest address that has the same stamp.
             starts = range(max(address - size + 1, 0), address + 1)
             base = starts[bisect.bisect(starts, False, key=lambda at: self.stamp(at) == stamp)]
         device = pointer.device_ordinal
@@ -66,7 +68,11 @@ class _Cuda:
         )
 
     def _follows_from_signature(self, info: MemInfo, address: int) -> bool:
-        """False if `_origin` needs more than the attributes that _stamp.c puts in its signature."""
+        """Whether `info` can be reused for other allocations that have the same signature.
+
+        A signature is the summary of pointer attributes that _stamp.c makes. The answer is False if
+        `_origin` needs more than those attributes.
+        """
         if info.type is MemType.PINNED:
             return False
         pointer = pointers.describe(address)
@@ -82,7 +88,8 @@ class _Cuda:
             return Origin.VMM if self._is_chunk(address, pointer) else Origin.POOL
         if pointer.memory_type == pointers.HOST:
             return Origin.PLAIN if _driver_allocated(address, pointer) else Origin.REGISTERED
-        # Legacy IPC imports, external memory and a module's variables all look alike.
+        # Of what is left, only plain allocations can be exported by legacy IPC. The rest (legacy
+        # IPC imports, external memory and a module's variables) cannot be told apart.
         return Origin.PLAIN if pointer.is_legacy_cuda_ipc_capable else None
 
     def _is_chunk(self, address: int, pointer: Pointer) -> bool:
@@ -92,8 +99,9 @@ class _Cuda:
         start, size = pointer.range_start_addr, pointer.range_size
         if (start, size) == (pointer.mapping_base_addr, pointer.mapping_size):
             return pointers.is_vmm(address)
-        # A graph's allocation has one buffer id from end to end. A VMM reservation has a different
-        # id for each chunk.
+        # Compare the stamps of the first and last bytes. A graph's allocation has the same one at
+        # both ends. A VMM reservation has a different one for each chunk, and 0 where none is
+        # mapped.
         return not 0 != self.stamp(start) == self.stamp(start + size - 1)
 
     def _capabilities(self, pointer: Pointer, kind: MemType, origin: Origin | None) -> Capability:
@@ -119,7 +127,10 @@ def _type(pointer: Pointer) -> MemType:
 
 
 def _is_local(pointer: Pointer, origin: Origin | None) -> bool:
-    """Whether memory is known to be our own: an import can never be exported again."""
+    """Whether memory is known to have been allocated by this process, and not imported.
+
+    Imported memory can never be exported again, so any memory that can be exported is ours.
+    """
     return bool(
         origin in (Origin.PLAIN, Origin.REGISTERED)
         or pointer.allowed_handle_types
@@ -139,7 +150,8 @@ def _driver_allocated(address: int, pointer: Pointer) -> bool:
     if not mapping or mapping.start != start or not mapping.name.startswith(_PINNED_FILES):
         return False
     # Memory from cuMemHostRegister fills its mapping, so a spare page around the memory proves that
-    # the driver allocated it. With no spare page it could be either kind, so the driver is asked.
+    # the driver allocated it. With no spare page it could be either kind, so try to register it,
+    # and see how that fails.
     before = pointer.range_start_addr - start
     after = end - (pointer.range_start_addr + pointer.range_size)
     return max(before, after) >= mmap.PAGESIZE or pointers.refuses_pinning(address, pointer.context)

@@ -50,10 +50,10 @@ class _CudaIoctl:
         """The hook stays, since other caches and other libraries may rely on it."""
 
     def counts_free(self, address: int, info: MemInfo) -> bool:
-        """Whether the free of this allocation must itself enter the kernel.
+        """Whether libcuda always calls the kernel when it frees this allocation.
 
-        C reuses this answer for allocations whose sizes lie between the same two powers of two, so
-        any size limit here must be a power of two.
+        The cache's C code reuses this answer for allocations whose sizes lie between the same two
+        powers of two, so any size limit here must be a power of two.
         """
         if info.origin is Origin.PLAIN:
             return info.type is MemType.MANAGED or info.size >= _BLOCK
@@ -67,8 +67,9 @@ class _CudaIoctl:
 def _has_its_mapping_to_itself(address: int, info: MemInfo) -> bool:
     """Whether REGISTERED memory fills its mapping.
 
-    We label pinned memory REGISTERED when in doubt, so such memory may really be part of a block
-    that the driver shares among allocations.
+    We label pinned memory REGISTERED when in doubt. Memory that does not fill its mapping may
+    really be part of a block that the driver shares among allocations, and be freed with no call
+    into the kernel.
     """
     pages = -(-(info.base % mmap.PAGESIZE + info.size) // mmap.PAGESIZE)
     return pointers.describe(address).mapping_size == pages * mmap.PAGESIZE != _BLOCK

@@ -74,7 +74,11 @@ def export_dma_buf(address: int, nbytes: int, device: int) -> tuple[int, int] | 
 
 
 def shared_blocks(address: int, nbytes: int) -> tuple[int, int, Hashable] | None:
-    """The blocks under a pool allocation or a small allocation: address, size and physical ids."""
+    """The blocks from which the driver cut a pool allocation or a small allocation.
+
+    Returns their start, their total size and a key that identifies their physical memory. Returns
+    None for any other memory.
+    """
     blocks: list[tuple[int, int, int]] = []
     end = address + nbytes
     while address < end:  # an allocation from a pool can span several blocks
@@ -106,7 +110,8 @@ def sync_memops(address: int, nbytes: int, device: int) -> None:
                 except api.CudaError as error:
                     if error.code != api.NOT_SUPPORTED:
                         raise
-            # Small allocations share a page, with gaps between them.
+            # Small allocations share a page, with gaps between them. So cross a gap in steps of the
+            # allocations' alignment, and not a page at a time.
             address = max(allocation_end, address + 1)
             address += -address % ALLOCATION_ALIGNMENT
 

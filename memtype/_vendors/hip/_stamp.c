@@ -38,12 +38,12 @@ struct runtime {
     int (*address_range)(uint64_t *, size_t *, uint64_t);
     int (*last_error)(void), (*peek_at_error)(void);
     atomic_bool no_device; /* HIP sees no device, so each call would only leave an error behind */
-    bool inherited;        /* started before a fork: its memory is not in this process */
+    bool inherited;        /* started in the parent before a fork, so its memory is not here */
 };
 
 static struct runtime runtimes[2 * MAX_COPIES];
 static atomic_size_t nruntimes;
-/* the runtime whose HIP has started, which ends the search */
+/* The first started runtime that has a HIP library. Once it is set, we look for no others. */
 static struct runtime *_Atomic settled;
 static atomic_ullong loads_seen;
 
@@ -128,8 +128,8 @@ static void look_for_runtimes(void)
     for (size_t i = 0; i < nhsa; i++) {
         add_runtime(hsa[i], NULL);
         for (size_t j = 0; j < nhip; j++) {
-            /* A HIP library that is not linked to HSA opens an HSA library itself when it
-             * starts. */
+            /* A HIP library that is not linked to HSA opens an HSA library itself when it starts.
+             * That could be any of them, so pair it with each. */
             void *linked = dlsym(hip[j], "hsa_system_get_info");
             if (!linked || linked == dlsym(hsa[i], "hsa_system_get_info"))
                 add_runtime(hsa[i], hip[j]);
@@ -178,7 +178,8 @@ static int hip_stamp(struct runtime *runtime, uint64_t address, uint64_t *id)
         return 0;
     }
     if (buffer_id && (uint32_t)size == UINT32_MAX) {
-        /* For memory of another HSA client, HIP reports one allocation of unbounded size. */
+        /* For memory that another library got straight from HSA, HIP reports one allocation of
+         * unbounded size. The size above has only 32 bits, so read the full size to be sure. */
         uint64_t base;
         size_t whole = SIZE_MAX;
         if (runtime->address_range(&base, &whole, address))
@@ -217,8 +218,8 @@ static int hip_stamp_keeping_error(struct runtime *runtime, uint64_t address, ui
     return query.status;
 }
 
-/* HSA has no allocation ids, so the stamp is a hash of HSA's answer. The stamp changes when the
- * answer does, but not when new pages have the same description. */
+/* HSA has no allocation ids, so the stamp is a hash of HSA's answer. The stamp therefore does not
+ * change if the memory is replaced by an allocation with the same type, address, size and owner. */
 static int hsa_stamp(struct runtime *runtime, uint64_t address, uint64_t *id)
 {
     struct hsa_pointer_info info = {.size = sizeof info};

@@ -45,7 +45,8 @@ static const struct {
     {"hipEventRecord", &calls.record_event},
     {"hipEventQuery", &calls.query_event},
     {"hipEventDestroy", &calls.destroy_event},
-    {"hipGetLastError", &calls.clear_last_error}, /* last: it marks the table as complete */
+    /* Keep this last: once it is set, all the functions are taken to be bound. */
+    {"hipGetLastError", &calls.clear_last_error},
 };
 
 static PyObject *calls_in(PyObject *Py_UNUSED(module), PyObject *handle)

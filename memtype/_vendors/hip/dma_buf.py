@@ -68,7 +68,8 @@ def _of_foreign_chunk(hsa: ctypes.CDLL, info: MemInfo) -> DmaBuf | None:
         hsa.hsa_amd_vmem_handle_release(handle)
     if not _succeeded(code):
         return None
-    # The sizes differ if this is pool memory that merely starts at the same address as a chunk.
+    # The dma-buf covers one whole chunk. If its size is not `info.size`, then `info` describes pool
+    # memory that merely starts at the same address as that chunk.
     if os.fstat(fd.value).st_size != info.size:
         os.close(fd.value)
         return None

@@ -18,7 +18,8 @@ typedef struct {
 } probe;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-/* `loose` holds the allocations in `all` that sweep(true) checks */
+/* `loose` is the part of `all` that is LOOSE and not imported. sweep(true) in callback.c asks the
+ * driver which of those allocations still exist. */
 static void *all, *loose, *handles;
 static atomic_bool damaged;
 
@@ -47,7 +48,8 @@ static int noting_neighbours(const void *key, const void *node)
     return search->above = passed, -1;
 }
 
-/* Lock held. `above` is the first allocation that ends after the address. */
+/* The caller holds the lock. The result's `above` is the first allocation that ends after the
+ * address. */
 static probe around(void *tree, uint64_t address)
 {
     probe search = {.address = address};
@@ -55,14 +57,14 @@ static probe around(void *tree, uint64_t address)
     return search;
 }
 
-/* Lock held. */
+/* The caller holds the lock. */
 static allocation *same(const allocation *which)
 {
     allocation *known = around(all, which->base).above;
     return known && known->id == which->id ? known : NULL;
 }
 
-/* Lock held. */
+/* The caller holds the lock. */
 static void erase(allocation *known)
 {
     tdelete(known, &loose, by_base);
@@ -70,8 +72,9 @@ static void erase(allocation *known)
     free(known);
 }
 
-/* Lock held. Two allocations cannot overlap, so if `found` overlaps a known allocation, the older
- * of the two must have been freed unseen. The older one is dropped, even if that is `found`. */
+/* The caller holds the lock. Two allocations cannot overlap, so if `found` overlaps a known
+ * allocation, the older of the two must have been freed unseen. The older one is dropped, even if
+ * that is `found`. */
 static allocation *insert(const allocation *found)
 {
     allocation *known;
@@ -106,7 +109,8 @@ bool allocations_add(allocation *found)
     }
     if (known) {
         if (known->announced < 0)
-            known->announced = 0; /* an IPC handle that was opened before we subscribed */
+            /* More closes than opens: the IPC handle was opened before we subscribed to CUPTI. */
+            known->announced = 0;
         *found = *known;
     }
     unlock();
@@ -124,7 +128,8 @@ bool allocations_next(bool only_loose, uint64_t address, allocation *out)
     return known;
 }
 
-/* Call this when a free has finished but the allocation is still alive. */
+/* Takes back one count of `dying`. Call this when a free has returned but the allocation still
+ * exists: the call failed, or it closed only one of several opens of an IPC handle. */
 void allocations_spare(const allocation *which)
 {
     lock();

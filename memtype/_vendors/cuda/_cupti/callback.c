@@ -1,4 +1,5 @@
-/* Runs inside the application's driver calls, on any thread, without the GIL.
+/* Runs inside the application's driver calls, on any thread, without the GIL. To "publish" a change
+ * is to report it to the caches as an event.
  *
  * A free is published before the driver acts, since afterwards another thread may own the address.
  * Until the free finishes, the allocation is marked dying, so that no cache treats it as watched.
@@ -116,8 +117,8 @@ static void finish_free(uint64_t address, uint64_t kept, bool deferred)
         if (allocations_remove(&ending) && !(kept & 1))
             publish_end(&ending);
     } else if (!deferred) {
-        /* A deferred free, cuMemFreeAsync of plain memory, takes effect later. So such memory stays
-         * marked dying. */
+        /* The memory survived the call, so it is no longer dying. That is not so after a deferred
+         * free (cuMemFreeAsync of plain memory), which takes effect later. */
         allocations_spare(&ending);
     }
 }
@@ -149,7 +150,8 @@ static void finish_unmap(uint64_t start, uint64_t end, bool failed)
     }
 }
 
-/* A change of access alters the answer only for chunks of host memory. */
+/* Handles cuMemSetAccess. It changes what a cache stores only for chunks of host memory, which can
+ * gain or lose CPU access. */
 static void access_changed(uint64_t start, uint64_t end)
 {
     allocation chunk = {.end = start};
@@ -246,7 +248,7 @@ static void on_success(action what, const uint64_t *arguments)
             node_added(node + 2);
         break;
     }
-    case ALLOCATE_ASYNC: /* under capture, this only reserves an address */
+    case ALLOCATE_ASYNC: /* during stream capture, this only reserves an address */
     case RESERVE:
         if (what == RESERVE || !announce(output(arguments), false, LOCAL))
             publish(MT_CHANGED, output(arguments), output(arguments) + arguments[1]);
@@ -320,8 +322,9 @@ bool callbacks_arrive(void)
 }
 
 /* Whether the free of the allocation at `address` will be published. The allocation is first added
- * to the tree, and only then tested for being alive. If a free began earlier, that test fails. If a
- * free begins later, it finds the allocation in the tree and is published. */
+ * to the tree, and only then tested for being alive. If a free began earlier, the allocation is
+ * marked dying or fails that test. If a free begins later, it finds the allocation in the tree and
+ * is published. */
 bool watch(uint64_t address, uint64_t base, bool chunk)
 {
     allocation found;

@@ -18,7 +18,7 @@ enum {
     HOST_REGISTERED = 1 << 5,
     /* graph, module and graphics memory: freed by calls that do not give its address */
     LOOSE = 1 << 6,
-    UNVOUCHED = 1 << 7, /* its free may come with no callback beforehand */
+    UNVOUCHED = 1 << 7, /* it may be freed before any callback tells us */
 };
 
 /* An allocation, a registration or a mapped chunk. */
@@ -27,7 +27,7 @@ typedef struct {
     uint64_t id; /* the driver's buffer id; a later allocation has a higher one */
     uint64_t context;
     unsigned flags;
-    int announced; /* how often the driver has handed it out: IPC handles can be opened again */
+    int announced; /* times handed out: more than 1 if an IPC handle is opened repeatedly */
     int dying;     /* frees that have begun and not finished */
 } allocation;
 
@@ -43,7 +43,8 @@ void allocations_gap(uint64_t address, uint64_t *start, uint64_t *end);
 void handle_made(uint64_t handle, unsigned flags);
 unsigned handle_used(uint64_t handle, int references);
 
-/* callback.c. What a driver function does; the names are exported to Python. */
+/* callback.c. Each driver function that we watch has one of these actions, which tells the callback
+ * how to handle it. The actions' names are exported to Python. */
 /* clang-format off */
 #define ACTIONS(X)                                                                              \
     X(ALLOCATE) X(ALLOCATE_HOST) X(ALLOCATE_ASYNC) X(EXPOSE) X(OPEN_IPC) X(MAP_EXTERNAL)        \
