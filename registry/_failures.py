@@ -41,9 +41,9 @@ def name_row(error: BaseException, row: int, names: Sequence[str] | None) -> Non
 def from_signal_handler(error: BaseException | None) -> BaseException | None:
     """Returns the exception in `error`'s chain of causes that a signal handler raised, or None.
 
-    A handler's frame is recognised by its arguments: Python passes each handler the calling frame.
-    If a function has deleted its arguments, its code is compared with the installed handlers
-    instead.
+    Python passes a handler the frame that it interrupts. So a frame in the traceback is a handler's
+    if one of its arguments is its own parent frame. If a function has deleted its arguments, its
+    code is compared with that of the installed handlers instead.
     """
     for _ in range(16):
         if error is None:

@@ -11,8 +11,8 @@ from memtype import MemInfo, MemType, Origin, support
 from registry import _core, _owners
 from registry._traits import UNLIMITED, Traits
 
-GPU_PADDING = 512  # allocators round GPU blocks up to a multiple of at most this size
-SMALLEST_BLOCK = 256  # CUDA's alignment: no allocator's block fits in a smaller gap
+GPU_PADDING = 512  # the largest unit to which GPU allocators round up a block's size
+SMALLEST_BLOCK = 256  # CUDA aligns blocks to this, so a smaller gap before one holds no other block
 
 Range = tuple[int, int]
 """A start and an end."""
@@ -70,7 +70,7 @@ def join(
     most, unit = longest_range(traits), _indivisible(traits)
     pools: list[list[int]] = []
     pool_of: list[list[int] | None] = [None] * len(rows)
-    last = 0  # the row that reaches furthest in the latest range
+    last = 0  # the row that ends where pools[-1] ends
     for row in sorted(range(len(rows)), key=rows.__getitem__):
         start, end = rows[row]
         if start == end:
@@ -95,8 +95,8 @@ def join(
 
 
 def _are_neighbours(lower: Any, end: int, start: int, detect: Callable[[int], MemInfo]) -> bool:
-    """Whether one registration can span the gap from `end`, the end of `lower`, to `start`. The gap
-    must hold nothing but padding.
+    """Whether one registration can cover both `lower`, which ends at `end`, and the buffer that
+    begins at `start`. False if anything but padding could lie between the two.
     """
     if end != start and start % SMALLEST_BLOCK:
         return False
@@ -104,7 +104,7 @@ def _are_neighbours(lower: Any, end: int, start: int, detect: Callable[[int], Me
     if (a.type, a.backend, a.device, a.origin) != (b.type, b.backend, b.device, b.origin):
         return False
     if a.type is not MemType.HOST and a.origin is not Origin.VMM and a.base != b.base:
-        return False  # a driver registers each of its allocations separately
+        return False  # one registration cannot span two of a driver's allocations
     if end == start:
         return True
     whole = None if isinstance(lower, tuple | list) else _owners.bounds(lower)
@@ -116,7 +116,7 @@ def _are_neighbours(lower: Any, end: int, start: int, detect: Callable[[int], Me
 
 
 def _is_from_torchs_allocator(buffer: Any) -> bool:
-    """Whether `buffer` comes from torch's caching allocator, whose blocks are multiples of 512.
+    """Whether `buffer` comes from torch's caching allocator, which pads to multiples of 512 bytes.
 
     The `resizable` test rules out a storage that wraps another library's memory.
     """

@@ -64,7 +64,7 @@ def close_orphans(only: _core.Core | None = None) -> None:
     if not orphans or _core.thread_is_busy() or getattr(_this_thread, "is_closing", False):
         return
     try:
-        # A subclass's `close` may cause a miss, which calls this function again.
+        # Prevent recursion: a subclass's `close` may cause a miss, and a miss calls this function.
         _this_thread.is_closing = True
         for orphan in list(orphans):
             if only in (None, orphan[0]) and (orphan[0].inherited or orphan[0].callable_here):
@@ -132,7 +132,7 @@ def _end_dead(member: Member) -> None:
     while running and not core.closed:
         if member.background:
             core.await_dead(int(_SEARCH_SECONDS * 1e9))
-        else:  # usually the next acquire ends the dead regions before this thread does
+        else:  # no need to wake for each dead region, since the next acquire usually ends it
             time.sleep(_SEARCH_SECONDS)
         close_orphans(only=core)
         if due := time.monotonic() >= next_search:

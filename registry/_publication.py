@@ -35,8 +35,8 @@ class Terms(NamedTuple):
 class Publication(Leases[Handle]):
     """A batch whose rows lie in published regions, which this class calls "pools".
 
-    The pools keep the regions open. The rows only observe the regions and hold no references, so a
-    region whose pages have gone is deregistered at once.
+    Each pool has one lease, in `_pools`, that keeps it open. The rows add nothing to a region's
+    reference count, so they cannot delay the deregistration of a region whose pages have gone.
     """
 
     def __init__(self, terms: Terms) -> None:
@@ -44,8 +44,8 @@ class Publication(Leases[Handle]):
         self._terms = terms
         self._given: tuple[list[Any], tuple[str, ...] | None] = [], None
         self._unsplit = self._batch
-        """The rows as the caller gave them, before splitting. If a split row's object moves, only
-        this batch notices.
+        """The rows as the caller gave them, before oversized buffers were cut into pieces. Pieces
+        are bare addresses, so only this batch can notice that such a buffer has moved its memory.
         """
         self._pools: dict[Range, Lease[Handle]] = {}
         self._ranges: list[Range | None] = []
@@ -81,7 +81,7 @@ class Publication(Leases[Handle]):
             finally:
                 if self._ended:  # a callback or signal handler released the leases meanwhile
                     self.__exit__()
-            if self._told:  # a layout can change in place
+            if self._told:  # a buffer's shape or strides can change even if it has not moved
                 self._describe()
             for batch in {self._batch, self._unsplit}:
                 _core.wait_for(batch, wait)
@@ -102,8 +102,8 @@ class Publication(Leases[Handle]):
         batch = unsplit if buffers is given else terms.read(buffers, names)
         moved = (names, batch.packed()) != (self.names, self._batch.packed())
         self._changed |= moved
-        # Skip publishing if the old buffers are still valid at the same addresses, because the
-        # padding between them is then unchanged too.
+        # The old pools can stay if the rows have the same addresses and the old buffers are still
+        # valid. A pool also covers the padding between buffers, but that too is then unchanged.
         must_publish = moved or self._is_unfinished or not self.valid
         self._given, self._is_unfinished = (given, given_names), True
         if must_publish:
@@ -176,7 +176,8 @@ _SEGMENTS = type(segments(b"x"))
 
 
 def _listed(buffers: Any) -> tuple[list[Any], tuple[str, ...] | None]:
-    # The rows of segments would become plain numbers, which would not keep the array alive.
+    # `tolist` would turn a result of `memtype.segments` into plain numbers, which would not keep
+    # the segments' array alive.
     if isinstance(buffers, _SEGMENTS):
         raise TypeError("segments cannot be published: publish the whole array, or its dense views")
     rows, names = rows_of(buffers)

@@ -45,7 +45,9 @@ class Registry(_core.Base[Handle]):
     """Caches a registrar's registrations, for as long as their pages are known to be unchanged.
 
     When the idle regions exceed `max_regions` or `max_bytes`, the least recently used are evicted.
-    A region with remote access ends at its last release, unless under `keep` or `keep_remote`.
+    A region with remote access ends at its last release, unless a `keep` covers it or
+    `keep_remote` is set.
+
     `on_register(region)` runs before a region's first lease, and `on_drop(region)` before it is
     deregistered. With `background`, hits and releases leave their deregistrations to a thread,
     except where the memory could be freed before that thread runs. A registry is safe to use from

@@ -123,7 +123,9 @@ def _lock_budget(traits: Traits) -> int:
 
 
 def _is_exempt() -> bool:
-    """Whether CAP_IPC_LOCK lifts the memlock limit, which needs the initial user namespace."""
+    """Whether this process is exempt from the memlock limit. That takes CAP_IPC_LOCK, which counts
+    only in the initial user namespace.
+    """
     try:
         with open("/proc/self/status") as status, open("/proc/self/uid_map") as users:
             capabilities = next(line for line in status if line.startswith("CapEff:")).split()[1]

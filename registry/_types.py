@@ -58,9 +58,9 @@ class Registrar(Protocol[Handle]):
       view's whole array is then registered, with all the access that the memory allows, so that
       other views of that array hit.
     - `holds_owner`: a region lasts only while a lease or a `keep` holds its buffer. Set this if a
-      registration affects other code: for example, mlock makes madvise fail. `info.base` and
-      `info.size` then describe the whole array that the range lies in or, for a bare address, the
-      region.
+      registration affects other code: for example, mlock makes madvise fail. With `holds_owner`,
+      the `info.base` and `info.size` that `register` receives describe the whole array that the
+      range lies in. For a bare address, they describe the region.
     - `thread_safe = False`: memtype's own thread must not call the registrar, unless
       `background=True`. Nothing then releases freed memory until the next call, so by default idle
       regions hold at most 64 MiB.

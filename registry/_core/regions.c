@@ -200,8 +200,8 @@ void rg_outdate(rg_region *region, const rg_span *lost, rg_chain *chain)
         rg_retire(region, chain);
 }
 
-/* Call this when a reference, an observer or the publisher has left a region that is not serving.
- */
+/* Moves a region that serves no more hits towards its end. Call this when the region loses a user:
+ * a lease, its publisher, or an observer (see rg_observe). */
 static void after_use(rg_region *region, rg_chain *chain)
 {
     if (is_in_a_set(region))
@@ -299,7 +299,8 @@ static void enforce_limits(rg_region *newest, rg_chain *chain)
 void rg_settle(rg_region *region, uint64_t state, rg_chain *own, rg_chain *evicted)
 {
     if (state & RG_FINAL) {
-        /* Set RG_NO_HITS first. A hit can take the first reference whenever neither flag is set. */
+        /* Set RG_NO_HITS before clearing RG_FINAL. If both were clear for a moment, a hit could
+         * take a new reference. */
         atomic_fetch_or(&region->state, RG_NO_HITS);
         atomic_fetch_and(&region->state, ~RG_FINAL);
         after_use(region, own);

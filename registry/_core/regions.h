@@ -1,16 +1,18 @@
 /* Moves regions from phase to phase, and keeps the sets, indexes and queues in step.
  *
- * A function that takes a chain claims the regions that must now end, and adds them to the chain.
- * If the chain is NULL, those regions are marked dead instead. The lock is held, except in the last
- * section. */
+ * A "chain" lists the regions that a call has claimed, and will deregister after it unlocks. A
+ * function that takes a chain claims the regions that must now end, and adds them to the chain. If
+ * the chain is NULL, those regions are marked dead instead.
+ *
+ * The caller must hold the registry's lock, except for the functions in the last section. */
 #ifndef RG_REGIONS_H
 #define RG_REGIONS_H
 
 #include "call.h"
 
 rg_region *rg_new_region(rg_registry *registry, rg_span span); /* PENDING, with one reference */
-/* Lets a pending region serve hits. With `once`, the region ends at its last release. A publication
- * gives up the miss's reference. */
+/* Lets a pending region serve hits. With `once`, the region ends at its last release. If the region
+ * is a publication, its one reference is dropped, because `published` keeps it open instead. */
 void rg_serve(rg_region *region, bool once);
 /* Makes a region end at its last release. The region must be pending, or the caller must have a
  * lease on it. A pending region will then never serve hits. */
@@ -20,9 +22,9 @@ void rg_end_at_last_release(rg_region *region);
 void rg_retire(rg_region *region, rg_chain *chain);
 bool rg_claim_if_idle(rg_region *region, rg_chain *chain);
 void rg_claim_regardless(rg_region *region, rg_chain *chain); /* its leases stop being valid */
-/* Like rg_retire, but a pending region is only marked, and its own miss retires it later. `lost` is
- * the range whose pages are gone, or NULL if no pages are. Leases on the lost bytes stop being
- * valid. */
+/* Like rg_retire, except that a pending region only gets RG_FINAL: the miss that is registering it
+ * retires it later. `lost` is the range whose pages are gone, or NULL if no pages are. Leases on
+ * the lost bytes stop being valid. */
 void rg_outdate(rg_region *region, const rg_span *lost, rg_chain *chain);
 void rg_unpublish(rg_region *region, rg_chain *chain);
 
@@ -43,14 +45,15 @@ void rg_after_ending(rg_region *region, bool is_stuck, rg_chain *chain);
  * turns true again, so no lock is needed. */
 mt_inline bool rg_is_in_use(const rg_region *region)
 {
-    /* Read `observers` last. A lease or the publisher may add an observer just before releasing the
-     * region. */
+    /* Read `observers` last. A lease or the publisher may add an observer and then release the
+     * region. If both happened between our reads, the opposite order would see neither user. */
     return mt_load(region->state) & (RG_REFERENCES | RG_FINAL) || RG_GET(region->published) ||
            mt_load(region->observers);
 }
 
-/* An observer keeps the region's slot and guard alive, but not its registration. So an observer
- * never delays a deregistration. */
+/* Adds an "observer": a user of the region that holds no reference, such as a thread that is
+ * testing its guard. An observer keeps the region's slot and guard alive, but not its registration.
+ * So an observer never delays a deregistration. */
 mt_inline void rg_observe(rg_region *region) { atomic_fetch_add(&region->observers, 1); }
 
 /* The functions below are called without the lock. */
@@ -59,8 +62,8 @@ void rg_stop_observing(rg_region *region);
 /* A guard's `notify` callback. */
 void rg_hear(void *region, mt_news news, uint64_t first, uint64_t last);
 
-/* Tests some bytes of a region that the caller observes or has a lease on. Retires the region if
- * its guard has ended. */
+/* Asks a region's guard whether the pages under some bytes are still the same. Retires the region
+ * if the guard has ended. The caller must have a lease on the region, or have called rg_observe. */
 mt_verdict rg_test(rg_region *region, uint64_t first, uint64_t last, mt_purpose purpose);
 
 /* True if there has been no event that could end a guard since the last rg_sync. A fork counts as

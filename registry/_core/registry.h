@@ -41,7 +41,7 @@
 #define RG_NO_HITS (1ull << 32) /* set in every phase but SERVING */
 #define RG_LOST (1ull << 33)    /* some or all of its pages are gone: see losses.h */
 #define RG_REQUEUE (1ull << 34) /* the last release must queue the region as idle */
-#define RG_FINAL (1ull << 35)   /* the last release ends the region; no other thread may */
+#define RG_FINAL (1ull << 35)   /* the last release must end the region, and nothing else may */
 #define RG_GENERATION (1ull << 36)
 
 /* Access that a request needs or a region grants: the public access bits, and RG_MOST. */
@@ -68,10 +68,12 @@ typedef enum {
     RG_PHASES
 } rg_phase;
 
-/* A pending, serving or retired region is in one of these sets. */
+/* A "set" holds regions so that they can be searched by address. Each serving region is in one of
+ * the first three sets. Pending and retired regions are in RG_NOT_SERVING. */
 enum { RG_LOCAL, RG_REMOTE, RG_PUBLISHED, RG_NOT_SERVING, RG_SETS };
 
-/* An idle region is in one of these queues: ordinary, `keep_remote`, or under a keep. */
+/* An idle region waits for eviction in one of these queues: RG_KEPT if a keep covers it,
+ * RG_LEFT_OPEN if it is remote and the `keep_remote` setting left it open, or else RG_PLAIN. */
 enum { RG_PLAIN, RG_LEFT_OPEN, RG_KEPT, RG_QUEUES };
 
 typedef struct {
@@ -84,9 +86,9 @@ typedef struct rg_region {
     /* What a hit needs, in one cache line. All fields down to `has_keys` are written before the
      * region serves. Use RG_SET to write any field that a hit reads before taking its reference. */
     _Alignas(64) _Atomic uint64_t state;
-    _Atomic uint64_t used; /* the time of its last hit */
+    _Atomic uint64_t used; /* the tick of its last hit: see rg_next_tick */
     uint64_t first, last;  /* the bytes that it serves, which its guard covers */
-    uint32_t lead;         /* bytes from the aligned start of the registration to `first` */
+    uint32_t lead;         /* alignment makes the registration start this far before `first` */
     uint8_t grants, tally;
     uint8_t traits; /* the guard's traits, plus RG_HAS_STREAMS */
     bool published; /* true until the publisher, which holds no reference, releases the region */
@@ -99,23 +101,24 @@ typedef struct rg_region {
     struct _object *announced; /* the registry.Region that the callbacks receive */
     memtype_keys keys;
     struct memtype_registry *registry;
-    _Atomic bool has_keys; /* with a Python registrar, `keys` is read on first use */
+    _Atomic bool has_keys; /* `keys` is filled in; a Python registrar is asked on first use */
 
     /* Under the lock. */
     uint8_t phase;
     bool registered, queued, indexed;
-    /* A lease has asked for remote access; `grants` may allow remote access even if none has. */
+    /* True once a lease has asked for remote access. `grants` cannot tell us that, because a region
+     * may be given more access than was asked for. */
     bool for_peers;
-    _Atomic uint32_t observers; /* threads that are testing its guard without a reference */
+    _Atomic uint32_t observers; /* users that hold no reference: see rg_observe */
     uint64_t keep_id;           /* the keep that covers it, or 0 */
-    struct _object *buffers;    /* held from a release until the deregistration */
+    struct _object *buffers;    /* released leases' buffers, kept alive until it is deregistered */
     mt_intervals losses;
     rg_link link; /* in the list for the region's phase, or in its queue's `arrivals` */
     /* The region's node in its set. A search reads many of these nodes, so a node must not straddle
      * two cache lines. */
     _Alignas(64) mt_interval place;
     union {
-        mt_interval age; /* in a queue: `used`, as it was when it was queued */
+        mt_interval age; /* while in a queue: the value of `used` when it joined the queue */
         uint64_t ticket; /* once claimed: its place in the order of all claims */
     };
     rg_link sweep;
@@ -127,7 +130,7 @@ typedef struct rg_region {
     struct rg_region *next_in_call;
 
     struct {
-        _Atomic uint64_t asked; /* bytes that hits have asked for through array objects */
+        _Atomic uint64_t asked; /* total bytes of its hits, not counting bare addresses */
         uint64_t credit, counted;
     } growth; /* see plan.c */
     rg_origin origin;
@@ -153,10 +156,12 @@ typedef struct {
     rg_amount total;
 } rg_queue;
 
-/* The history of an array whose views have missed. See plan.c. */
+/* Running totals for the requests on parts of one array. On a miss, plan.c uses them to decide how
+ * much of that array to register. */
 typedef struct {
     rg_span span;
-    /* Bytes that were requested, that regions cover, and that were registered in all. */
+    /* The bytes requested, the bytes of the array that regions cover, and the sum of the sizes of
+     * those regions, in which overlapping bytes count more than once. */
     uint64_t asked, covered, spent;
 } rg_owner;
 
@@ -181,8 +186,10 @@ typedef struct {
     /* True if local regions in the same block of GPU memory share one registration. That
      * registration lasts until the last of those regions ends. */
     bool shares_blocks;
-    bool in_bulk;        /* many regions go to the registrar in one call */
-    rg_amount most_idle; /* `memory` limits RG_PLAIN only */
+    bool in_bulk; /* many regions go to the registrar in one call */
+    /* The limits on idle regions. `regions` and `bytes` apply to the RG_PLAIN and RG_LEFT_OPEN
+     * queues together. `memory` applies to the RG_PLAIN queue alone. */
+    rg_amount most_idle;
     /* A limit on the bytes in RG_PLAIN. The newest region is kept even if it exceeds this limit. */
     uint64_t most_locked;
 } rg_settings;
@@ -192,7 +199,7 @@ typedef struct memtype_registry {
     const _Atomic uint64_t *event_count; /* the process's count of events that can end a guard */
     /* The value of `event_count` when this registry last caught up with all events. */
     _Atomic uint64_t seen_count;
-    _Atomic uint64_t clock; /* moves at each miss: see rg_next_tick */
+    _Atomic uint64_t clock; /* advances at each miss: see rg_next_tick */
     _Atomic bool has_dead;  /* the next acquire must end dead regions */
     _Atomic bool closed;
     _Atomic uint64_t shortcut_mask, shortcut_multiplier; /* see rg_shortcut */
@@ -210,7 +217,7 @@ typedef struct memtype_registry {
     _Alignas(64) pthread_mutex_t lock;
     struct {
         pthread_cond_t condition;
-        uint64_t count; /* moves when a miss or a deregistration ends, or a region dies */
+        uint64_t count; /* grows when a miss or a deregistration ends, or a region dies */
         unsigned sleepers;
     } wakes;
     mt_intervals sets[RG_SETS];
@@ -286,7 +293,8 @@ mt_inline bool rg_forbids_overlap(const rg_registry *registry)
     return registry->registrar.flags & MEMTYPE_NO_OVERLAP;
 }
 
-/* The remote bits that a region must have, no more and no fewer, to serve this access. */
+/* The bits of `access` that a region must match exactly, so that its key gives peers no extra
+ * rights. There are none if overlap is forbidden, since one region then serves every request. */
 mt_inline unsigned rg_key_bits(const rg_registry *registry, unsigned access)
 {
     return rg_forbids_overlap(registry) ? 0 : access & RG_REMOTE_BITS;

@@ -1,7 +1,9 @@
 /* Works out which limits would have turned misses into hits, by remembering the most recently
  * evicted ranges. When an evicted range is registered again, this module records the limits that
- * would have prevented the eviction: room for what is registered now, plus the ranges evicted
- * later. The registry's lock is held. A zeroed rg_reuse needs no other initialization. */
+ * would have prevented its eviction. Such limits have room for everything that is registered now,
+ * and also for the ranges that were evicted after this one.
+ *
+ * The caller must hold the registry's lock. A zeroed rg_reuse needs no other initialization. */
 #ifndef RG_REUSE_H
 #define RG_REUSE_H
 
@@ -26,7 +28,9 @@ typedef struct {
         uint32_t same_hash;
     } ring[RG_EVICTED + 1];
     uint32_t by_hash[RG_EVICTED];
-    uint32_t sums[RG_EVICTED + 1]; /* a Fenwick tree that counts the live ranges up to a place */
+    /* A Fenwick tree that counts the "live" ranges up to each position in the ring. A range is live
+     * until it is registered again. */
+    uint32_t sums[RG_EVICTED + 1];
 } rg_reuse;
 
 void rg_reuse_evicted(rg_reuse *reuse, uint64_t address, uint64_t nbytes);

@@ -102,7 +102,8 @@ static void note_date(rg_registry *registry, uint64_t now)
     causes->next_date = now + (step > MT_MILLISECOND ? step : MT_MILLISECOND);
 }
 
-/* The latest real time at which the hit with this tick can have happened. */
+/* A hit records only a tick of the logical clock, not the time. This returns the latest time at
+ * which that hit can have happened, going by the (tick, time) pairs that note_date has saved. */
 static uint64_t date_of(const rg_causes *causes, uint64_t tick, uint64_t now)
 {
     for (unsigned i = causes->date_count; i-- && causes->dates[i].tick > tick;)
@@ -173,7 +174,8 @@ void rg_count_holders(rg_registry *registry)
             continue;
         rg_held *held = &holders->callers[region->origin.caller];
         uint64_t age = now - region->origin.seen;
-        if (age <= held->oldest) /* otherwise a hit has taken a reference since the first pass */
+        /* The age can exceed `oldest` if a hit has leased this region since the loop above. */
+        if (age <= held->oldest)
             held->periods |= (uint8_t)(1u << age * RG_PERIODS / (held->oldest + 1));
     }
 }

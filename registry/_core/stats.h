@@ -9,8 +9,8 @@
 unsigned rg_tally(rg_registry *registry, const mt_answer *answer);
 
 void rg_count_registration(rg_region *region);
-/* `in_all` is the time including the callbacks, and is added to the cost of the miss that made the
- * region. */
+/* `in_registrar` is the time spent in the registrar. `in_all` also includes the callbacks' time,
+ * and is charged to the miss that made the region. */
 void rg_count_deregistration(rg_region *region, uint64_t in_registrar, uint64_t in_all);
 void rg_count_eviction(rg_region *region);
 void rg_count_uncached(rg_registry *registry, const char *reason);
@@ -30,7 +30,8 @@ void rg_count_holders(rg_registry *registry);
 /* Call this before ending leases that nobody released, so that a statistics dump at exit still
  * shows those leases. */
 void rg_count_abandoned(rg_registry *registry);
-/* Calls rg_count_abandoned at a limited rate; call it without the lock. */
+/* Call this, without the lock, before the garbage collector releases a lease. It calls
+ * rg_count_abandoned, unless it has done so recently. */
 void rg_before_collecting(rg_registry *registry);
 
 #endif

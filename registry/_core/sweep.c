@@ -5,7 +5,7 @@
 
 #define MOST_IN_A_SPAN 16
 
-/* Picks the next region to test, and becomes an observer of it. */
+/* Picks the next region to test. The caller must pass it to rg_stop_observing afterwards. */
 static rg_region *next_region(rg_registry *registry)
 {
     rg_region *region = NULL;

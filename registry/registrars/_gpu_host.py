@@ -33,7 +33,7 @@ class Pin:
     read_only: bool = field(repr=False)
     """Whether the bytes are mapped read-only."""
     array: tuple[int, int] = field(repr=False)
-    """The address and size of the whole array that contains the bytes."""
+    """The address and size of the array that the bytes belong to, or else of the bytes alone."""
     caches: tuple[Cache, ...] = field(repr=False)
     """Caches that can tell whether the pages have been replaced. Any open cache will do."""
 
@@ -132,8 +132,8 @@ class _Run:
     writable: bool = True
 
     def __post_init__(self) -> None:
-        # Held until the run ends. An Event would deadlock if a finalizer set the Event while this
-        # thread was inside its `wait`.
+        # This lock is held until the run ends, so that threads can wait on it. A threading.Event
+        # would deadlock if a finalizer called `set` on a thread that was already inside `wait`.
         self.standing = threading.Lock()
         self.standing.acquire()
 
@@ -174,7 +174,9 @@ class _Pins:
         self._runs: list[_Run] = []  # sorted; a plain list, so that an interrupt cannot corrupt it
 
     def add(self, handle: Pin, device: int) -> _Run | None:
-        """Pins a handle's bytes, or else returns a run that must end first."""
+        """Pins a handle's bytes and returns None. If one of our runs is in the way, pins nothing
+        and returns that run, so that the caller can wait for it to end.
+        """
         alone, shared = _is_only_thread(), None
         for run in self._runs_at(handle):
             # Pages that cannot be watched may have been replaced, so pin them again if no other
@@ -226,7 +228,9 @@ class _Pins:
         self.live.remove(handle)
 
     def _runs_at(self, handle: Pin, touching: bool = False) -> list[_Run]:
-        """The runs that a handle overlaps and, with `touching`, those that it would join."""
+        """The runs that a handle overlaps. With `touching`, also the adjacent runs with which the
+        handle may share a pin.
+        """
         start, end = _bounds([handle])
         found = []
         for index in reversed(range(bisect.bisect(self._runs, end, key=_start))):
@@ -245,9 +249,9 @@ class _Pins:
         cache = next((cache for cache in members[0].caches if not cache._closed), None)
         guard = cache and vouch(cache, start, end - start)
         run = _Run(start, end, members, device, guard if isinstance(guard, Guard) else None)
-        # Record the run before pinning, or an interrupt could lose track of the pin. No other
-        # library's pin starts at this address, so unpinning a run that was never pinned is
-        # harmless.
+        # Record the run before pinning, or an interrupt could lose track of the pin. After an
+        # interrupt we may then unpin a run that was never pinned. That cannot remove another
+        # library's pin, because `is_pinned` has just found none at this address.
         bisect.insort(self._runs, run, key=_start)
         try:
             ours = self._ask_driver(run)
@@ -267,8 +271,8 @@ class _Pins:
             except DriverError:
                 if writes:
                     raise
-                # A read-only pin is only a fallback: it would break other code's copies into
-                # writable memory.
+                # Try a read-only pin only now. If the memory were writable, such a pin would make
+                # other code's copies into that memory fail.
                 run.writable = False
                 return self._calls.pin(start, nbytes, run.device, read_only=True)
         except DriverError as error:

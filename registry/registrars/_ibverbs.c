@@ -33,7 +33,7 @@ typedef struct {
     int (*dereg_mr)(struct ibv_mr *);
     pid_t pid;        /* a forked child shares the device, so it could end its parent's regions */
     atomic_int calls; /* calls under way; incremented with the GIL, decremented without it */
-    Region *regions;  /* a list, under the GIL */
+    Region *regions;  /* a linked list, protected by the GIL */
 } Domain;
 
 struct Region {
@@ -47,8 +47,8 @@ struct Region {
 
 static PyTypeObject *region_type;
 
-/* How many registrations have their pages temporarily marked MADV_DONTFORK. A fork waits until the
- * count is zero. */
+/* Counts the registrations under way in which libibverbs sets MADV_DONTFORK and we then clear it.
+ * A child forked in between would lack those pages, so a fork waits until the count is zero. */
 static atomic_int marking;
 
 static void await_zero(atomic_int *count)

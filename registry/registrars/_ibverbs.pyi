@@ -2,7 +2,7 @@ from typing import final
 
 @final
 class MemoryRegion:
-    """A region's keys. In a work request, a lease begins at `lease.address`."""
+    """A region's keys. A work request refers to a lease's bytes by `lease.address`, unchanged."""
 
     @property
     def lkey(self) -> int: ...

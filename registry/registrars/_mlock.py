@@ -126,8 +126,8 @@ class _Pages:
 
 
 def _fault_in(start: int, end: int, writes: bool) -> None:
-    """Faults the pages in. A plain mlock would fault them in for writing, which copies the pages of
-    a privately mapped file.
+    """Faults the pages in with madvise. A plain mlock is only the fallback, because it faults pages
+    in for writing, which copies the pages of a privately mapped file.
     """
     for part in support.mappings(start, end - start):
         for_writing = writes and part.anonymous and part.writable
@@ -135,7 +135,8 @@ def _fault_in(start: int, end: int, writes: bool) -> None:
         code = on_pages("madvise", part.start, part.end, advice)
         if code == errno.EINVAL:  # an older kernel, a device's mapping or PROT_NONE
             code = on_pages("mlock", part.start, part.end)
-            # Here ENOMEM means a bad address, because mlock2 has already checked the memlock limit.
+            # ENOMEM can mean the memlock limit or a bad address. These pages have already passed
+            # the limit, in the mlock2 call of `_Pages.add`, so the address is bad.
             if code == errno.ENOMEM:
                 code = errno.EFAULT
         if code == errno.EFAULT:

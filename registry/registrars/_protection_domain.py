@@ -58,7 +58,8 @@ def _inside_pyverbs(pd: Any, kind: Any) -> tuple[int, list[weakref.WeakSet[Any]]
 
 
 def _library_of(pd: int) -> ctypes.CDLL:
-    """Returns the device's provider library, through which the right libibverbs is found.
+    """Returns the device's provider library, such as libmlx5. A symbol lookup in that library also
+    searches its dependencies, and so finds the copy of libibverbs that made `pd`.
 
     Wheels bundle copies of libibverbs, and the private structures differ between releases. So the
     system's libibverbs.so.1 may not be the copy that made `pd`.

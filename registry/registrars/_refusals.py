@@ -11,7 +11,7 @@ from memtype import support
 from registry._traits import _is_exempt
 from registry.registrars._shared import MADV_POPULATE_READ, on_pages, size_text
 
-# The lines of /proc/self/smaps that show huge pages, and their values where there are none.
+# A mapping has huge pages if any of these fields of /proc/self/smaps exceeds the value given here.
 HUGE_ABOVE_KIB = {
     b"AnonHugePages:": 0,
     b"ShmemPmdMapped:": 0,

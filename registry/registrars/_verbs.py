@@ -21,7 +21,7 @@ from registry.registrars._protection_domain import open_domain
 from registry.registrars._refusals import refusal
 from registry.registrars._shared import CPU_TYPES, located, size_text
 
-# enum ibv_access_flags. A local read needs no flag, and a remote write needs the local one too.
+# enum ibv_access_flags. A local read needs no flag, and REMOTE_WRITE requires LOCAL_WRITE.
 LOCAL_WRITE, REMOTE_WRITE, REMOTE_READ, REMOTE_ATOMIC, RELAXED_ORDERING = 1, 2, 4, 8, 1 << 20
 FLAGS = {
     Access.WRITE: LOCAL_WRITE,
@@ -85,9 +85,10 @@ class Verbs:
         self.copied_bytes = 0
         self._blocks: weakref.WeakValueDictionary[Hashable, _Blocks] = weakref.WeakValueDictionary()
         status = getattr(self._library, "ibv_is_fork_initialized", None)  # from rdma-core 35
-        # On an older kernel, a fork either hides registered pages from the child or leaves the NIC
-        # with pages that the parent no longer uses. With RDMAV_HUGEPAGES_SAFE, libibverbs may hide
-        # whole huge pages on any kernel, and we cannot undo that.
+        # A fork is safe only if the kernel gives the child copies of pinned pages (FORK_UNNEEDED).
+        # Otherwise, either libibverbs hides registered pages from the child, or copy-on-write
+        # leaves the NIC with pages that the parent no longer uses. With RDMAV_HUGEPAGES_SAFE,
+        # libibverbs may hide whole huge pages on any kernel, and we cannot undo that.
         self.hides_pages_from_fork = (
             not status or status() != FORK_UNNEEDED or "RDMAV_HUGEPAGES_SAFE" in os.environ
         )
@@ -136,7 +137,8 @@ class Verbs:
             if self._library.ibv_dontfork_range(*page):
                 return False
             try:
-                return len(list(mappings(start, nbytes))) > 1  # a mark splits a mapping
+                # MADV_DONTFORK on one of the two pages splits the mapping in two.
+                return len(list(mappings(start, nbytes))) > 1
             finally:
                 self._library.ibv_dofork_range(*page)
 
@@ -144,7 +146,7 @@ class Verbs:
         what = f"{size_text(nbytes)} of GPU memory at {address:#x}"
         barred = info.capabilities is not None and Capability.RDMA not in info.capabilities
         if barred and info.origin is Origin.VMM:
-            # Checked first, because exporting a dma-buf succeeds even without the flag.
+            # Check before exporting a dma-buf, because the export succeeds without the RDMA flag.
             raise RegistrationError(
                 f"{what} was made without the RDMA flag. Set allocFlags.gpuDirectRDMACapable "
                 "in the properties given to cuMemCreate."

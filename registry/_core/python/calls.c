@@ -11,7 +11,7 @@ static bool is_native(const rg_region *region)
 
 /* The registrar and the callbacks */
 
-/* Takes the exception that the registrar has raised. */
+/* Clears the exception that the registrar has raised, and records it in `call`. */
 static void note_refusal(const rg_region *region, rg_call *call)
 {
     PyObject *error = rg_take_failure(call);
@@ -59,7 +59,7 @@ static bool register_many(rg_region *first, PyObject *info, PyObject *access, rg
     bool done = handles && PyList_Size(handles) == count;
     for (rg_region *region = first; done && region; region = region->next_in_call)
         region->handle = Py_NewRef(PyList_GetItem(handles, i++));
-    if (result && !done) { /* a fault in the registrar, which no retry should hide */
+    if (result && !done) { /* a bug in the registrar: raise it, since a retry would hide it */
         PyErr_Format(PyExc_TypeError, "register_many must return one handle for each range");
         rg_note_interrupt(call);
     }
@@ -126,7 +126,8 @@ static bool announce(rg_region *region, rg_call *call)
     return rg_fail(call, 0, "on_register raised an error");
 }
 
-#define MOST_INTERRUPTS 64 /* a limit, because a RecursionError would recur for ever */
+/* Bounds the loop below, in which every try could raise a RecursionError. */
+#define MOST_INTERRUPTS 64
 
 /* Handles pending signals now, along with the interrupts that earlier calls from C have postponed
  * (see mt_drop_or_put_off). Otherwise such an exception would be raised at the first line of the
@@ -204,7 +205,7 @@ bool rg_read_keys(rg_region *region)
     bool done = fields && PyArg_ParseTuple(fields, "IIk;keys() must give (lkey, rkey, address)",
                                            &keys.lkey, &keys.rkey, &keys.address);
     if (done && !mt_load(region->has_keys)) {
-        /* Once `has_keys` is set, another thread may be reading the keys. */
+        /* Write the keys only once: after `has_keys` is set, other threads may be reading them. */
         region->keys = keys;
         mt_store(region->has_keys, true);
     }

@@ -29,7 +29,8 @@ static PyObject *new_method(PyObject *held, PyCFunction function)
 
 static PyObject *method_bind(Method *self, PyObject *instance, PyObject *Py_UNUSED(owner))
 {
-    /* The method is already bound, and has been stored as a class attribute. */
+    /* A method that is already bound to a lease stays bound to it. This case arises if someone
+     * stores the bound method as a class attribute. */
     if (Py_IS_TYPE(self->held, rg_lease_type))
         return Py_NewRef((PyObject *)self);
     return instance && Py_IS_TYPE(instance, rg_lease_type) ? new_method(instance, self->function)

@@ -1,5 +1,5 @@
-/* Keeps buffers alive for as long as their regions need them, even against the garbage collector.
- */
+/* Keeps buffers alive for as long as their regions need them, even if the garbage collector would
+ * otherwise free them. */
 #include "binding.h"
 
 static bool hold_for_late_writes(Base *base, const rg_record *record, memtype_range range,
@@ -23,7 +23,8 @@ static bool is_publication(rg_region *region, uint64_t id)
     return is;
 }
 
-/* Several arrays can share a region's page. The region has a dict with one owner for each range. */
+/* Makes the region keep `owner` alive. Several arrays can lie in one region, for example on the
+ * same page, so the region has a dict from each range to the object that owns that range. */
 static bool add_buffer(rg_region *region, uint64_t id, memtype_range range, PyObject *owner)
 {
     PyObject *key = Py_BuildValue("kk", range.address, range.nbytes), *fresh = PyDict_New();
@@ -45,7 +46,8 @@ bool rg_hand_over(Base *base, rg_region *region, const rg_record *record, rg_rol
         return false;
     PyObject *type, *value, *traceback; /* a deallocation may come while an exception is set */
     PyErr_Fetch(&type, &value, &traceback);
-    /* A lease on a publication needs no hold, because the publication holds the buffer. */
+    /* A lease inside a publication can skip hold_for_late_writes, because the publication itself
+     * keeps the buffer alive. */
     bool is_covered =
         base->write_holds && role != RG_PUBLISHES && is_publication(region, record->id);
     bool held = !is_covered && hold_for_late_writes(base, record, range, owner);

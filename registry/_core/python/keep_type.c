@@ -54,7 +54,7 @@ static void end(Keep *self, rg_call *call)
     Py_CLEAR(self->owner);
 }
 
-/* The caller holds the Registry. */
+/* The caller must keep the Registry object alive during this call, as registry.Keep does. */
 static PyObject *keep_release(Keep *self, PyObject *Py_UNUSED(unused))
 {
     rg_registry *registry = self->core->registry;

@@ -49,7 +49,8 @@ static bool region_needs_owner(const Lease *self)
            rg_needs_buffer(self->region);
 }
 
-/* Leaves `region` set if rg_lease_drop_owner must still offer the buffer to the region. */
+/* Releases the lease. If the region may need the buffer to stay alive, `self->region` stays set, so
+ * that rg_lease_drop_owner can hand the buffer over to the region. */
 bool rg_lease_let_go(Lease *self, rg_call *call)
 {
     rg_region *region = self->region;
@@ -111,7 +112,8 @@ int rg_lease_is_valid(Lease *self)
               : 1;
     Py_XDECREF(owner);
     self->moved |= !in_place; /* never reset: new memory could have the same address */
-    /* in_place can run Python code, so another thread may have released the lease meanwhile. */
+    /* Test `held` again: the call above can run Python code, which lets another thread release the
+     * lease. */
     return in_place < 0
                ? -1
                : in_place && self->held &&
@@ -196,9 +198,10 @@ static bool is_unreleased(const Lease *self)
     return mt_unlikely(self->held) && self->region && !rg_is_inherited(self->base->registry);
 }
 
-/* The collector could clear the buffer before the lease, and so free memory that a region needs. To
- * prevent that, the owner is hidden from the collector from here on. If the owner refers to the
- * lease, hiding the owner would leak both objects, so the lease is released at once instead. */
+/* The collector could clear `owner`, the buffer's object, before the lease, and so free memory that
+ * a region needs. To prevent that, lease_traverse hides `owner` from the collector once `finalized`
+ * is set. But if `owner` refers back to the lease, hiding it would leak both objects, so such a
+ * lease is released at once instead. */
 static void lease_finalize(Lease *self)
 {
     self->finalized = true;

@@ -1,10 +1,11 @@
-/* Packs a batch's addresses and lengths compactly, for a message. Rows.unpack in
+/* Packs a batch's addresses and lengths compactly, for a message. Rows.table in
  * registrars/_nixl/messages.py reads them.
  *
  * Each column is stored as differences from the first row. The differences are divided by the
  * largest power of two that divides them all (the "unit"), and stored as the narrowest signed
- * integers that fit. So a pool's blocks take two bytes each, and a column of equal numbers takes
- * none. After the columns come a `form` for each column, and the row count. */
+ * integers that fit. So the addresses of equal blocks in one pool typically take two bytes each,
+ * and a column of equal numbers takes none. After the columns come a `form` for each column, and
+ * the row count. */
 #include "batch_type.h"
 
 typedef struct {
@@ -13,9 +14,11 @@ typedef struct {
     uint64_t width; /* bytes for each row: 0, 2, 4 or 8 */
 } form;
 
-/* `ones` is the OR of all differences, and gives the unit. `edges` is the OR of `d ^ 2 * d` for
- * each difference d. The highest set bit of `edges` gives the width that the largest difference
- * needs as a signed number. */
+/* `ones` is the OR of all differences, so its lowest set bit is the unit.
+ *
+ * `edges` is the OR of `d ^ (d << 1)` for each difference d. That expression clears the leading
+ * copies of d's sign bit, so the highest set bit of `edges` tells how many bits the differences
+ * need as signed numbers. */
 static form form_for(uint64_t first, uint64_t ones, uint64_t edges)
 {
     if (!ones)
@@ -24,7 +27,8 @@ static form form_for(uint64_t first, uint64_t ones, uint64_t edges)
     return (form){first, (uint64_t)shift, bits <= 16 ? 2 : bits <= 32 ? 4 : 8};
 }
 
-/* Stores eight bytes for each row, so it writes up to six bytes past the end that it returns. */
+/* Returns the end of the column. Each row is written with an eight-byte store, even if its width is
+ * only two, so `out` must have six spare bytes after that end. */
 mt_inline char *write_column(char *out, const memtype_range *rows, size_t count, bool lengths,
                              form form)
 {

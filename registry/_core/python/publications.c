@@ -9,7 +9,8 @@ static Batch *read_rows(PyObject *args, rg_options *options, PyObject **names)
                           &options->access, &options->hint, &options->span) ||
         !rg_is_open(((Base *)base)->registry))
         return NULL;
-    options->any_order = *names != Py_None; /* a manifest can carry the layout */
+    /* Named buffers need not be in C order, because a manifest can tell the peer their layouts. */
+    options->any_order = *names != Py_None;
     Batch *self = rg_read_batch((Base *)base, given, *names, options);
     if (self && self->count && !rg_require_remote(self->wanted->needs))
         Py_CLEAR(self);

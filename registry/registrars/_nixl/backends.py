@@ -44,12 +44,15 @@ class Backends:
         self.overlaps = names == ["UCX"]
         """Whether ranges may overlap. Back ends other than UCX find a registration by its start."""
         self.numbered = set(names) <= {"UCX", "LIBFABRIC"}
-        """Whether the upper half of a device number is free for us to use."""
-        self.dead_key_limit = DEAD_KEY_LIMIT if self.numbered else 0
-        """How many withdrawn keys a peer may keep. It is 0 without our own device numbers, because
-        a withdrawn key would then hide a new key for the same address.
+        """Whether the back ends leave the upper 32 bits of a device number free. If so, we put a
+        serial number there, to tell apart registrations of the same address (see registrar.py).
         """
-        # With libfabric a peer must never reconnect, because an owner refuses a second connection.
+        self.dead_key_limit = DEAD_KEY_LIMIT if self.numbered else 0
+        """How many withdrawn keys a peer may keep loaded. It is 0 unless `numbered`, because NIXL
+        could then choose a withdrawn key in place of a new key for the same address.
+        """
+        # A peer drops withdrawn keys by reconnecting. With libfabric the owner refuses a second
+        # connection, so the peer must keep them all.
         if self.numbered and "LIBFABRIC" in names:
             self.dead_key_limit = 1 << 63
 
@@ -95,7 +98,7 @@ class Backends:
             self._agent.deregister_memory(self._agent.get_reg_descs(rows, mem_type), names)
 
     def metadata(self, rows: list[Row], mem_type: str) -> bytes:
-        """NIXL's keys to registered rows."""
+        """The bytes that a peer's agent loads to get access to these registered rows."""
         listed = self._agent.get_reg_descs(rows, mem_type)
         keys: bytes = self._agent.get_partial_agent_metadata(listed, False, self._taking[mem_type])
         return keys

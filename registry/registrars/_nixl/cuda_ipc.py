@@ -21,9 +21,10 @@ _WANTED = (ctypes.c_int * 4)(14, 17, 19, 18)
 def unsafe_handle_types(libraries: Iterable[str]) -> int:
     """The handle types for which these copies of libuct_cuda send a peer only the first chunk.
 
-    The answer depends on the build, not only on the version: UCX 1.22 uses file descriptors if it
-    was built with kernel headers that have `pidfd_getfd`. No call reports this, so the code
-    searches each library for function names, which its log messages contain.
+    The answer depends on the build, not only on the version: UCX 1.22 sends POSIX_FD handles only
+    if it was built with kernel headers that have `pidfd_getfd`. No call reports what a build does.
+    So this function searches each library's file for the names of the relevant functions, which
+    appear in the library's log messages.
     """
     types = 0
     for path in libraries if _is_enabled(os.environ.get("UCX_TLS", "all")) else ():

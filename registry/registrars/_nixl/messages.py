@@ -1,7 +1,11 @@
 """The bytes that an owner and a peer exchange, and the rows of a transfer list.
 
 An owner is one `Nixl`, and a peer is one `NixlPeer`. Each has a random identity. A key is a remote
-registration, known by a number that its process never reuses.
+registration, known by a number that its process never reuses. A key is "withdrawn" once its
+registration has ended.
+
+There are two messages. In a `heard`, a peer tells an owner which keys it holds. The owner replies
+with an "update", which has the keys that the peer lacks and, optionally, the rows of a batch.
 """
 
 import struct
@@ -44,16 +48,18 @@ class Metadata(NamedTuple):
 
 
 class News(NamedTuple):
-    """The part of an update that is about keys. Consecutive updates often share the same News."""
+    """The part of an update that tells a peer which keys to load, and which are still live.
+    Consecutive updates often have the same News.
+    """
 
     owner: bytes
-    answers: bytes  # the owner's identity in the `heard` that this update answers
+    answers: bytes  # a copy of `Heard.owner`, from the message that this update replies to
     agent_name: str
     connection: bytes
     version: int  # grows whenever `live` changes
     dead_key_limit: int  # see Backends
     live: Set[int]  # every key that is not withdrawn
-    needed: Set[int]  # the keys that the update offers
+    needed: Set[int]  # the keys that the peer must hold after applying this update
     new: list[Metadata]  # the metadata of the needed keys that the peer lacks
 
     def fields(self) -> tuple[bytes, ...]:
@@ -90,7 +96,7 @@ class Rows(NamedTuple):
     mem_type: bytes = b""
     run_starts: bytes = b""  # the first row of each run of rows that are on one registration
     devices: bytes = b""  # the device number of each run
-    manifest: bytes = b""  # if the rows have names
+    manifest: bytes = b""  # empty unless the rows have names
     packed: bytes = b""  # the addresses and lengths: see _core/python/packed_rows.c
 
     def table(self) -> Any:
@@ -109,7 +115,8 @@ class Rows(NamedTuple):
             else:
                 table[:, column] = first
         starts, devices = (numpy.frombuffer(x, numpy.int64) for x in self[1:3])
-        if len(devices) > 1:  # an empty row is in no run, so its device number does not matter
+        # Give each row its run's device number. An empty row is in no run, and may get any number.
+        if len(devices) > 1:
             devices = devices[numpy.searchsorted(starts, numpy.arange(count), "right") - 1]
         table[:, 2] = devices if len(devices) else 0
         return table.view(numpy.uint64)

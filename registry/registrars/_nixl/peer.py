@@ -25,8 +25,8 @@ class _Transfers:
 
     A transfer with a local batch counts as under way until that batch is released. A transfer
     without a local batch counts until its keys are withdrawn, because an owner holds its leases
-    until the peer has finished. The second rule also applies to a transfer whose batch is reused
-    for another transfer.
+    until the peer has finished. If a batch is reused for a new transfer, the earlier transfer is
+    treated as one without a batch.
     """
 
     def __init__(self) -> None:

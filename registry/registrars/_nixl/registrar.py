@@ -226,11 +226,11 @@ class Nixl:
         for key, handle in offered.items() if access & REMOTE_WRITE else ():
             if handle._remote & REMOTE_WRITE:
                 self._holds.offer(handle, key, heard.peer)
-        # Sorted, because NIXL keeps registrations in the order of their keys.
+        # Sort by key, to match the order in which NIXL stores the registrations.
         lacking = [offered[key] for key in sorted(offered) if key not in held]
-        # Loading one key also reloads the other keys in its metadata, even those that have ended.
-        # An ended key does harm only if it can hide a later key, which our own device numbers
-        # prevent.
+        # Keys that share a piece of metadata are always loaded together, even those that have been
+        # withdrawn since. Without serial numbers (see `numbered`), NIXL could choose such a key
+        # in place of a newer one at the same address, so each key then gets its own metadata.
         groups = _by_type(lacking) if self._backends.numbered else zip(lacking)
         new = [self._metadata(group) for group in groups]
         self._connection = self._connection or self._backends.connection()

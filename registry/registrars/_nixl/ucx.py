@@ -10,22 +10,25 @@ from typing import Any
 from memtype import MemInfo, MemType, Origin, UnavailableError
 from registry.registrars._nixl import cuda_ipc
 
-MOST_REPORTS = 16  # per call, because each report searches UCX's queue of earlier reports
-MOST_CACHED = 16_384  # applies if UCX has no device; each range takes about 750 bytes
+# To remove a range from UCX's cache, we "report" it to UCX as unmapped. Each report searches UCX's
+# queue of earlier reports, so `_report` merges its rows into at most this many.
+MOST_REPORTS = 16
+# How many ranges may stay in UCX's cache if `_has_devices` is false. Each takes about 750 bytes.
+MOST_CACHED = 16_384
 COPYING = {b"self", b"tcp", b"posix", b"sysv", b"cma"}
 
 
 class Ucx:
     """UCX serves an agent's registrations from a cache of its own, which has no size limit.
 
-    Left alone, that cache can give a new registration stale pages or too wide a key, and it keeps
-    an ended registration open and pinned. So this class removes each range from UCX's cache just
-    before registering the range, and again just after. The registration stays valid outside the
-    cache, until NIXL deregisters it.
+    Left alone, that cache can give a new registration stale pages, or a key that covers more bytes
+    than were asked for. It also keeps an ended registration open and pinned. So this class removes
+    each range from UCX's cache just before registering the range, and again just after. The
+    registration stays valid outside the cache, until NIXL deregisters it.
 
-    The removals double the cost of a registration that pins nothing. If UCX has no device at all,
-    its cache holds neither pages nor keys, so ranges stay in the cache until there are more than
-    MOST_CACHED.
+    If UCX has no device such as an RDMA NIC, it pins nothing and its cache holds neither pages nor
+    keys. The removals would then only double the cost of a registration, so they are put off until
+    the cache has more than MOST_CACHED ranges.
     """
 
     def __init__(self, agent: Any) -> None:
@@ -38,7 +41,7 @@ class Ucx:
         for report in self._reports:
             report.argtypes, report.restype = (ctypes.c_size_t, ctypes.c_size_t), None
         self._has_devices = _has_devices()
-        self._cached: set[int] = set()  # the starts of the ranges that were left in the cache
+        self._cached: set[int] = set()  # the start of each range that we have left in UCX's cache
         self._agent = agent
         self._page = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
         address = ctypes.addressof(ctypes.c_char.from_buffer(self._page))
@@ -68,8 +71,8 @@ class Ucx:
                 report(start, last + nbytes - start)
 
     def uncache_now(self, rows: list[tuple[int, int, int, str]]) -> None:
-        """Removes the rows from UCX's cache at once. UCX applies queued reports only at its next
-        registration, so this method registers a spare page.
+        """Removes the rows from UCX's cache at once. `_report` only queues the removals until UCX's
+        next registration, so this method then registers a spare page.
         """
         if not self._has_devices:
             self._cached.update([row[0] for row in rows])
@@ -107,8 +110,9 @@ class _Component(ctypes.Structure):
 
 
 def _has_devices() -> bool:
-    """False only if UCX itself says that it has no device but those of the COPYING transports."""
-    # Querying a copy that NIXL does not use would initialise that copy.
+    """Whether UCX has a device, not counting the COPYING transports. True if we cannot tell."""
+    # If several copies of libuct are loaded, we cannot tell which one NIXL uses, and querying an
+    # unused copy would initialise it.
     if len(paths := _copies_of("libuct")) != 1:
         return True
     uct, found, count = _loaded(paths.pop()), ctypes.POINTER(ctypes.c_size_t)(), ctypes.c_uint()

@@ -24,13 +24,17 @@ class _Hold:
 
 
 class WriteHolds:
-    """The caller must hold `lock` for every method. Each `handle` comes from the registrar."""
+    """Keeps a registration's buffers alive after it ends, if peers were sent its key for writing.
+
+    The buffers are let go when all those peers have dropped the key, or after HOLD_SECONDS. The
+    caller must hold `lock` for every method. Each `handle` comes from the registrar.
+    """
 
     def __init__(self, lock: object) -> None:
         self._lock = lock
         self.buffers: dict[object, dict[object, object]] = {}
-        """For each handle, the held buffers, keyed by range. A registry adds a buffer at each
-        release.
+        """For each handle, the buffers to keep alive, keyed by range. When a lease on the handle is
+        released, the registry adds the lease's buffer here.
         """
         self._open: dict[object, _Hold] = {}
         self._ended: dict[object, _Hold] = {}  # in the order of their deadlines
