@@ -25,7 +25,8 @@ bool mt_piece_lost_file_pages(void *context, uint64_t first, uint64_t last, bool
     return observes;
 }
 
-/* `address` lies in the piece. For a hit, it is an address that the caller passed. */
+/* Whether the piece's stamp is unchanged. The driver is asked about `address`, which lies in the
+ * piece. For a hit, it is an address that the caller is about to use. */
 static bool stamp_holds(mt_cache *cache, mt_piece *piece, uint64_t address, mt_purpose purpose,
                         bool keep_gil)
 {

@@ -9,7 +9,8 @@
 
 /* Tests the pieces under [first, last]. */
 mt_verdict mt_guard_test(mt_guard *guard, uint64_t first, uint64_t last, mt_purpose purpose);
-/* Tests every stamp, even after the guard has ended, so that `freed` covers all that changed. */
+/* Checks the stamp of every piece that has one, even if the guard has already ended. Afterwards
+ * guard->freed includes each piece whose stamp has changed. */
 void mt_guard_test_stamps(mt_guard *guard);
 /* The guard's owner gets no notification after this call. A NULL guard is ignored. */
 void mt_guard_release(mt_guard *guard);

@@ -60,12 +60,17 @@ int mt_describe_host(mt_cache *cache, mt_fill *fill, uint64_t last)
     if (error || !hooked || !fill->keep)
         return error;
 
-    /* Marks take time to set, so in a huge mapping an answer covers only the window asked about. */
+    /* Marks take time to set. So in a mapping of over 64 GiB, the answer covers only the range that
+     * was asked about, rounded out to multiples of 64 GiB. */
     if (fill->last - fill->first > IN_WINDOW)
         clip(fill, last, IN_WINDOW);
-    mt_cache_narrow(cache, fill); /* the parts that other entries cover are marked already */
+    /* Leave out the parts of the mapping that other entries cover, since those are marked
+     * already. */
+    mt_cache_narrow(cache, fill);
     mt_hooks_state state = mt_hooks_watch(MT_MARK_ANSWER, fill->first, fill->last, false);
-    if (state == MT_HOOKS_BUSY) { /* perhaps only a neighbour is being freed */
+    /* The call in flight may be freeing some other part of the mapping. So try again with only the
+     * pages that were asked about. */
+    if (state == MT_HOOKS_BUSY) {
         clip(fill, last, (uint64_t)sysconf(_SC_PAGESIZE) - 1);
         state = mt_hooks_watch(MT_MARK_ANSWER, fill->first, fill->last, false);
     }
@@ -77,7 +82,9 @@ int mt_describe_host(mt_cache *cache, mt_fill *fill, uint64_t last)
     if ((!calls || calls != mt_hooks_calls()) && (error = look(cache, fill, last, hooked)))
         return error;
     fill->value |= MT_HOOKED;
-    if (!mt_unheard_libraries()) /* such a library could unmap the range unseen */
+    /* Trust the hooks only if no loaded library bypasses them. A library that does could unmap the
+     * range unseen. */
+    if (!mt_unheard_libraries())
         fill->value = mt_with_trust(fill->value, MT_HOST);
     return 0;
 }
@@ -90,8 +97,9 @@ static bool hooks_need_python(mt_cache *cache)
            (mt_load(cache->host.source) == MT_SOURCE_LIBC && mt_hooks_deaf());
 }
 
-/* Completes the fill for an address that no driver claims. `before` is the count of kernel calls,
- * read before the drivers were asked. */
+/* Completes the fill for an address that no driver claims. `before` is how many calls the GPU's
+ * driver had made into the kernel before we asked the drivers. If that count has not moved, they
+ * need not be asked about this address again in this epoch. */
 static bool describe_unclaimed(mt_cache *cache, mt_fill *fill, uint64_t last, mt_address_from from,
                                uint64_t before)
 {
@@ -108,8 +116,8 @@ static bool describe_unclaimed(mt_cache *cache, mt_fill *fill, uint64_t last, mt
     return true;
 }
 
-/* Does in C what Python's slow path does, for host memory and for allocations whose signature is
- * known. */
+/* Handles a miss without calling Python. That is possible for host memory, and for an allocation
+ * whose attributes match those of one that Python has already described (driver_miss.h). */
 static bool fill_in_c(mt_cache *cache, uint64_t address, uint64_t last, mt_address_from from,
                       mt_entry *out, uint64_t *id)
 {

@@ -93,8 +93,9 @@ static void tell_of_gaps(mt_intervals *set, mt_piece *piece, mt_mark mark, mt_ne
         mt_piece_tell(set, piece, gap.start, gap.end - 1, news);
 }
 
-/* Every event clears a mark from its pages, and the mark is not set again until all caches have
- * applied that event. So a page that still has its marks was in none of the overwritten events. */
+/* Works out from the marks whether the overwritten events concerned this piece. A source clears a
+ * mark on the pages of each event, and mt_marks_set does not set that mark again until all caches
+ * have applied the event. So a page that still has its marks was in none of those events. */
 static void recover(mt_intervals *set, mt_piece *piece, uint64_t cursor)
 {
     mt_news unsure = piece->proof == MT_BY_HOST_KEEP ? MT_PAGES_DOUBTED : MT_PAGES_UNKNOWN;
@@ -109,8 +110,8 @@ static void recover(mt_intervals *set, mt_piece *piece, uint64_t cursor)
     tell_of_gaps(set, piece, MT_MARK_GUARD, certain ? MT_PAGES_GONE : MT_PAGES_UNKNOWN);
     bool only_mprotect = certain || !mt_hooks_have_observers();
     tell_of_gaps(set, piece, MT_MARK_ACCESS, only_mprotect ? MT_PAGES_DOUBTED : MT_PAGES_UNKNOWN);
-    /* This mark is also cleared when a watch is given up, so a missing mark does not prove a
-     * free. */
+    /* MT_MARK_USERFAULTFD is also cleared when userfaultfd stops watching a mapping. So a page that
+     * lacks this mark may not have been freed. */
     tell_of_gaps(set, piece, MT_MARK_USERFAULTFD, unsure);
 }
 

@@ -15,7 +15,7 @@
 
 /* Proofs, as bits. */
 enum {
-    MT_BY_ENTRY = 1,       /* the table has a recorded or watched entry over the piece */
+    MT_BY_ENTRY = 1,       /* an MT_RECORDED or MT_WATCHED entry (cache.h) covers the piece */
     MT_BY_EVENTS = 2,      /* a host source reports a change before it happens */
     MT_BY_USERFAULTFD = 4, /* reports can be late, so a test first waits for unmaps in flight */
     MT_BY_FILE = 8,        /* the libc source, and a mark on the mapped file */
@@ -53,7 +53,8 @@ typedef struct memtype_guard {
     bool changed;           /* a change was reported, which ends any guard that is not partial */
     bool doubted;           /* it has been told MT_PAGES_DOUBTED */
     bool partial, observes; /* as in mt_guard_terms */
-    /* The guard relies on the hooks alone, which was allowed only by mt_guard_terms.promised. */
+    /* The guard relies on the hooks although a loaded library may bypass them. Only
+     * mt_guard_terms.promised allows that. */
     bool promised;
     unsigned traits;
     size_t count;

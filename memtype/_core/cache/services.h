@@ -17,8 +17,10 @@ typedef struct {
 
 /* What a guard's owner is told. */
 typedef enum {
-    MT_PAGES_GONE,    /* the guard has ended, because its pages were freed or replaced */
-    MT_PAGES_DOUBTED, /* the guard is still valid, but new users should make a new registration */
+    MT_PAGES_GONE, /* the guard has ended, because its pages were freed or replaced */
+    /* The guard is still valid, but a new lease should get a new registration. An mprotect of the
+     * pages is one cause. */
+    MT_PAGES_DOUBTED,
     MT_PAGES_UNKNOWN, /* the guard has ended, because a change could have gone unnoticed */
 } mt_news;
 
@@ -31,8 +33,9 @@ typedef struct {
     void *context;
     bool skip_files; /* refuse mapped files, because guarding a file faults its pages in */
     bool writes;     /* the owner will write to the pages */
-    /* Borrowed: the view.owner of the array that the range was asked for, or NULL for a bare
-     * address. The range may reach past that array. The caller need not hold the GIL. */
+    /* If the caller passed an array, this is the object that owns the array's memory (view.owner),
+     * as a borrowed reference. It is NULL for a bare address. The guarded range may reach past the
+     * array. The caller need not hold the GIL. */
     struct _object *array;
     /* If the range has been widened, the bytes that the caller asked for. Nobody is freeing those
      * bytes, but another thread may be freeing the rest. Both fields are 0 if the range was not
@@ -55,8 +58,8 @@ typedef enum {
     MT_FOR_HIT,   /* a caller is about to use these bytes */
     MT_FOR_VALID, /* a caller asks whether the pages are still there */
     MT_FOR_SWEEP, /* nobody waits for the answer, so tests that are not yet due are left out */
-    /* A flag to OR with a purpose, for a call that has promised not to wait for the GIL. See
-     * busy.h. */
+    /* Not a purpose, but a flag that may be added to one. It means that the caller has promised not
+     * to wait for the GIL (busy.h). */
     MT_KEEP_GIL = 4,
 } mt_purpose;
 
@@ -114,15 +117,16 @@ typedef struct {
     /* As mt_prefault in linux/prefault.h. It can take seconds, so call it without the GIL. */
     int (*prefault)(uint64_t first, uint64_t last, int node);
 
-    /* Takes the GIL, unless Python is exiting. The caller's exception is put aside. */
+    /* Takes the GIL, or returns false if Python is exiting. Any exception that is set is saved and
+     * cleared, and leave_python restores it. */
     bool (*enter_python)(mt_gil *gil);
     void (*leave_python)(mt_gil gil);
 
     /* GIL held. NULL or false leaves an exception set. */
     struct _object *(*info_of)(const mt_answer *answer);
     bool (*answer_of)(struct _object *info, mt_answer *out);
-    /* If the hint needs no check, returns the answer that detect gives for that hint, as a borrowed
-     * reference. Otherwise returns NULL, with no exception set. */
+    /* Returns what detect(..., hint=hint) would return, as a borrowed reference, if the cache
+     * accepts this hint without verifying it. Otherwise returns NULL, with no exception set. */
     struct _object *(*unchecked_hint)(memtype_cache *cache, struct _object *hint);
     const struct mt_buffer_services *buffers; /* python/buffer_services.h */
 } mt_services;

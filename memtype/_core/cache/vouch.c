@@ -48,7 +48,7 @@ static mt_guard *new_guard(mt_cache *cache, const mt_guard_terms *terms)
     return guard;
 }
 
-/* Appends a piece that is not yet linked. */
+/* Appends a piece to the guard. The piece is not yet linked into the cache's set of pieces. */
 static mt_piece *new_piece(mt_guard *guard, uint64_t first, uint64_t last, unsigned proof)
 {
     size_t count = guard->count;
@@ -144,8 +144,8 @@ static mt_hooks_state mark_for_hooks(mt_piece *piece)
     return state;
 }
 
-/* The piece needs these marks only if the event ring overflows, so failing to set them is not an
- * error. */
+/* userfaultfd reports frees with or without marks. These marks only show which pages changed if the
+ * event ring overflows (mt_pieces_recover). So failing to set them is not an error. */
 static void mark_for_userfaultfd(mt_piece *piece)
 {
     if (piece->span.last < MT_USUAL_TOP &&
@@ -207,12 +207,14 @@ static bool is_widened_over_discard(making *work, const mt_piece *piece)
     mt_range asked = {work->terms->asked_first & ~in_page, (work->terms->asked_last | in_page) + 1};
     if (!work->terms->asked_last || (asked.start <= pages.start && pages.end <= asked.end))
         return false;
-    mt_cache_sync(work->cache); /* this waits until the reader thread has published its events */
+    /* The sync waits until userfaultfd's thread has passed on every event that it has read, so the
+     * test below knows of every madvise reported so far. */
+    mt_cache_sync(work->cache);
     return mt_userfaultfd_may_be_discarding(pages, asked);
 }
 
-/* Proves a piece with userfaultfd, or with a source written in Python. Both watch whole mappings,
- * and neither can watch a shared mapping. */
+/* Appends a piece that is watched by userfaultfd, or by a source written in Python. Both watch
+ * whole mappings, and neither can watch a shared mapping. */
 static int prove_by_watch(making *work, uint64_t first, uint64_t last, bool userfaultfd)
 {
     mt_cache *cache = work->cache;
@@ -251,9 +253,10 @@ static int prove_by_watch(making *work, uint64_t first, uint64_t last, bool user
     return settled ? MEMTYPE_OK : refuse(work, UNMAPPING);
 }
 
-/* Whether the pages from `first` on come from an allocator that goes through libc. That is known if
- * the array owns them, or if an earlier guard on them relies on the hooks. If the result is
- * MEMTYPE_OK, *reach is the last byte known to come from such an allocator. */
+/* Whether the pages from `first` on come from an allocator that goes through libc. There are two
+ * ways to know that they do: they belong to the caller's array, which uses such an allocator, or an
+ * earlier guard on them relies on the hooks. If the result is MEMTYPE_OK, *reach is the last byte
+ * known to come from such an allocator. */
 static int find_libc_memory(making *work, uint64_t first, uint64_t *reach)
 {
     mt_cache *cache = work->cache;
@@ -290,7 +293,9 @@ static int prove_unheard(making *work, uint64_t first, uint64_t last, const mt_u
  * allocated before the library came, so the library does not own that memory. */
 static int prove_under_libc_source(making *work, uint64_t first, uint64_t last)
 {
-    if (mt_hooks_deaf()) /* hooks that were bypassed may have missed a library's loading */
+    /* Test the hooks again first if libc has changed. They may have missed the loading of a
+     * library, and mt_unheard_libraries would then be out of date. */
+    if (mt_hooks_deaf())
         return work->cache->slow_path->start_host_source(work->cache, work->error) ?: AGAIN;
     const mt_unheard *library = work->terms->observes ? NULL : mt_unheard_libraries();
     uint64_t reach = last;
@@ -312,15 +317,16 @@ static int prove_host_pages(making *work, uint64_t first, uint64_t last)
     mt_cache *cache = work->cache;
     unsigned source = mt_load(cache->host.source);
     if (source == MT_NO_SOURCE && mt_now() >= mt_load(cache->host.next_start))
-        /* Starting a source drops the answers that were cached without it, hence AGAIN. */
+        /* Starting a source drops the answers that were cached without it. The guard so far was
+         * built from those answers, so start over. */
         return cache->slow_path->start_host_source(cache, work->error) ?: AGAIN;
     if (source == MT_NO_SOURCE)
         return refuse(work, mt_load(cache->host.why_no_source));
     int status = source == MT_SOURCE_LIBC
                      ? prove_under_libc_source(work, first, last)
                      : prove_by_watch(work, first, last, source == MT_SOURCE_USERFAULTFD);
-    /* A source that stops ends only the pieces that are linked at that moment. This piece may have
-     * been linked later. */
+    /* Start over if the source has stopped meanwhile. Stopping ends only the pieces that are in the
+     * cache's set at that moment, so a piece added just afterwards would be left unwatched. */
     return !status && mt_load(cache->host.source) != source ? AGAIN : status;
 }
 
@@ -424,7 +430,8 @@ mt_guard *mt_guard_for_keep(mt_cache *cache, uint64_t first, uint64_t last, bool
     mt_cache_unlock(cache);
     unsigned source = host ? mt_load(cache->host.source) : MT_NO_SOURCE;
     if (source == MT_SOURCE_LIBC) {
-        mark_for_hooks(piece); /* if this fails, the promise still holds */
+        /* A failure to mark is harmless, since the caller has promised to keep the pages mapped. */
+        mark_for_hooks(piece);
         hint_shared(piece);
     } else if (source == MT_SOURCE_USERFAULTFD) {
         mark_for_userfaultfd(piece);

@@ -147,16 +147,17 @@ static bool can_be_checked(const struct statfs *system)
 
 const char *mt_file_open(const mt_mapping *mapping, mt_opened_file *out)
 {
-    /* A System V segment reports its id as its inode number, and a memfd's real inode number could
-     * be the same. */
+    /* Refuse System V segments by name. A segment reports its id as its inode number, so a search
+     * by inode number could mistake an unrelated memfd for it. */
     if (!strncmp(mapping->name, "/SYSV", 5) || !strcmp(mapping->name, "/dev/zero (deleted)") ||
         mapping->name[0] != '/')
         return NO_FILE;
     struct statx found;
     struct statfs system;
     int fd = open_if_mapped(mapping->name, mapping, &found);
-    /* On overlayfs and Btrfs, the mapping and stat report different devices, so no descriptor would
-     * match. */
+    /* Do not search the descriptors if the file system cannot be checked. On overlayfs and Btrfs
+     * the search would fail and give the wrong reason, since the mapping and stat report different
+     * devices. */
     if (fd < 0 && !statfs(mapping->name, &system) && !can_be_checked(&system))
         return WRONG_FILE_SYSTEM;
     if (fd < 0 && (fd = open_from_descriptors(mapping, &found)) < 0)

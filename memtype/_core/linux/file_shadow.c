@@ -59,7 +59,8 @@ bool mt_shadow_open(mt_shadow *shadow, int fd)
 {
     char path[32];
     snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
-    /* a signal handler on the new thread would not see the program's descriptors */
+    /* Start the thread with all signals blocked. It will have its own, empty descriptor table, so a
+     * signal handler that ran on it could not use the program's descriptors. */
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
@@ -75,7 +76,9 @@ bool mt_shadow_open(mt_shadow *shadow, int fd)
     munlock(start, bytes(1)); /* after mlockall, every new mapping is locked */
     madvise(start, bytes(1), MADV_DONTFORK);
     madvise(start, bytes(1), MADV_DONTDUMP);
-    madvise(start, bytes(1), MADV_NOHUGEPAGE); /* a huge page's entry would be cleared as a whole */
+    /* A huge page has one page-table entry, so losing a part of it would look like losing it
+     * all. */
+    madvise(start, bytes(1), MADV_NOHUGEPAGE);
     return true;
 }
 
@@ -174,7 +177,7 @@ void mt_shadow_resident(const mt_shadow *shadow, uint64_t first, uint64_t count,
         resident[i] = failed || states[i] & 1;
 }
 
-/* The inherited descriptor describes the parent. */
+/* The descriptor that a forked child inherits still reads the parent's page tables. */
 static void in_child(void)
 {
     pthread_mutex_init(&pagemap.lock, NULL);

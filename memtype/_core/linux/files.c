@@ -38,14 +38,16 @@ typedef struct {
     _Atomic size_t users;
     uint64_t device, inode;
     mt_opened_file opened;
-    bool retired;   /* the slot takes no new marks, and its descriptor is no longer ours to close */
+    /* Set once the descriptor has been closed, by the program or after a fork. Its number may now
+     * belong to another file, so we must not close it. The slot takes no new marks. */
+    bool retired;
     bool inherited; /* set in a forked child: the shadow is gone, and `marks` may be half changed */
     bool had_huge_pages;     /* what may_have_huge_pages said when the file was opened */
     _Atomic int64_t checked; /* the ctime at which every mark was last checked */
 
     pthread_mutex_t lock; /* protects the fields below */
     mt_shadow shadow;
-    mt_intervals marks; /* the marks that have not ended, by page number */
+    mt_intervals marks; /* each mt_file_mark that is still listening, by page number */
     int64_t checking;   /* the ctime at which the pages before `next_page` were checked */
     uint64_t next_page;
 } mapped_file;
@@ -95,12 +97,13 @@ static bool is_unchanged(const mapped_file *file)
     return stat_file(file, &now) && nanoseconds(now.st_ctim) == file->checked;
 }
 
-/* Returns the file's ctime, or NO_CTIME if the ctime is so recent that a loss of pages might leave
- * it unchanged.
+/* Returns the file's ctime, or NO_CTIME if the ctime is so recent that the file could still lose
+ * pages without getting a new one.
  *
- * tmpfs sets the ctime after it drops pages, but a coarse ctime stays the same for a whole clock
- * tick. A file system on disk sets the ctime before it drops pages, so on disk the ctime must be
- * one second old. That rule also covers ctimes with a resolution of one second. */
+ * tmpfs sets the ctime after it drops pages. But a coarse ctime changes only once a clock tick, so
+ * it is trusted only when its tick is over. A file system on disk sets the ctime first, and may
+ * still be dropping pages afterwards. So on disk the ctime is trusted only once it is a second old.
+ * That wait also covers ctimes with a resolution of one second. */
 static int64_t settled_ctime(const mapped_file *file)
 {
     /* Read the clock first, so that any change after the stat gets a ctime no earlier than
@@ -235,13 +238,15 @@ static void leave_file(mapped_file *file)
 
 /* ---- Looking for lost pages ---- */
 
-/* Why a page has no entry in the shadow. Splitting a huge page also clears the entries of its
- * parts. So if the file may have huge pages, a page counts as TAKEN_OUT only if that page is no
- * longer in memory. */
+/* Why a page has no entry in the shadow: the page tables could not be read, a huge page may have
+ * been split, or the page was taken out of the file. A split clears entries but leaves the pages in
+ * memory. So if the file may have huge pages, only a page that is no longer in memory counts as
+ * TAKEN_OUT. */
 typedef enum { UNREADABLE, MAYBE_SPLIT, TAKEN_OUT } finding;
 
-/* Whether a finding proves that a page of the mark is gone. A private mapping keeps its copy of a
- * page when a hole is punched. */
+/* Whether a finding proves that a page of the mark is gone. A page past the end of the file is
+ * always gone. A punched hole is proof only for a shared mapping, because a private mapping keeps
+ * its own copy of the page. */
 static bool loss_is_certain(const mt_file_mark *mark, uint64_t page, finding found)
 {
     if (found == UNREADABLE)
@@ -281,9 +286,9 @@ static uint64_t next_gap(const bool *present, uint64_t count, uint64_t *at)
     return end - *at;
 }
 
-/* The file's lock is held. Reports pages that have no entry in the shadow. The pages that are no
- * longer in memory are certainly lost. They are reported first, because most marks stop listening
- * after one report. */
+/* The file's lock is held. Reports pages that have no entry in the shadow. Those that are no longer
+ * in memory are the best evidence of a loss, so they are reported first. Most marks stop listening
+ * after one report, and would otherwise hear only the less certain news. */
 static void report_gap(mapped_file *file, uint64_t first, uint64_t count, const bool *resident)
 {
     if (!mt_intervals_next(&file->marks, NULL, first + count - 1, first))
@@ -323,9 +328,10 @@ static bool check_next(mapped_file *file, uint64_t *page)
     return mark;
 }
 
-/* Checks one more window of pages against this ctime, and returns whether any windows are left.
- * Once all are checked, a hit needs only an fstat. Working in steps means that no hit has to check
- * all of a large file, or wait long for the file's lock. */
+/* Takes one step in checking all of the file's marked pages, after the file's ctime has changed to
+ * `ctime`. A step checks up to MT_SHADOW_WINDOW pages. Returns whether more steps are needed. After
+ * the last step, a hit needs only an fstat. Working in steps means that no hit has to check all of
+ * a large file, or wait long for the file's lock. */
 static bool advance(mapped_file *file, int64_t ctime, bool first_step)
 {
     pthread_mutex_lock(&file->lock);
@@ -349,8 +355,9 @@ void mt_file_mark_test(mt_file_mark *mark, uint64_t first, uint64_t last)
     uint64_t size = getpagesize(), start = mark->origin + mark->pages.first * size;
     uint64_t page = (higher(first, start) - mark->origin) / size;
     last = lower(mark->pages.last, (higher(last, start) - mark->origin) / size);
-    /* For each window that the caller needs, also check two more windows of the whole file. A small
-     * file is then fully checked by its first test. */
+    /* Check the caller's pages, one window at a time. After each window, also take two steps
+     * towards checking the whole file, so that later hits need only an fstat. Two steps are enough
+     * to finish a small file in its first test. */
     for (bool lost = false, more = ctime != NO_CTIME, begun = false; !lost && page <= last;) {
         pthread_mutex_lock(&file->lock);
         if (!(lost = mark->lost))
@@ -391,8 +398,8 @@ void mt_files_sweep(void)
 /* ---- Marks ---- */
 
 /* Faults pages in through the program's own mapping, so that the mapping's madvise settings decide
- * the page size. A range that does not fit in memory is not watched, though a registrar that pins
- * nothing may still register that range. */
+ * the page size. If the pages do not fit in memory, this refuses to watch them. That does not rule
+ * out registering them, since some registrars pin nothing. */
 static const char *bring_in(const mapped_file *file, uint64_t first, uint64_t last)
 {
     struct stat status;
@@ -405,10 +412,10 @@ static const char *bring_in(const mapped_file *file, uint64_t first, uint64_t la
     return NULL;
 }
 
-/* The file's lock is held. Maps a window of pages into the shadow. That refills the entries of
- * pages that were lost, so the marks already on those pages are told of the loss now. For an
- * unchanged file on disk, an empty entry only means that the kernel reclaimed the page, which is no
- * loss. */
+/* The file's lock is held. Maps a window of pages into the shadow. Doing so refills the empty
+ * entries that are the only evidence of lost pages, so the marks already on those pages must be
+ * told of the loss now. The exception is an unchanged file on disk: there an empty entry only means
+ * that the kernel reclaimed the page, which is no loss. */
 static const char *fill_window(mapped_file *file, uint64_t first, uint64_t count)
 {
     bool present[MT_SHADOW_WINDOW], resident[MT_SHADOW_WINDOW];
@@ -425,8 +432,9 @@ static const char *fill_window(mapped_file *file, uint64_t first, uint64_t count
     return NULL;
 }
 
-/* The mark is extended one window at a time, so that the mark is told of any loss in the windows
- * that are already filled. */
+/* Fills the shadow for a new mark, one window at a time. The lock is released between windows, and
+ * another thread may then find a loss in a window that is already filled. So the mark is extended
+ * over each window at once, to be told of such a loss. */
 static const char *watch_pages(mt_file_mark *mark, uint64_t last)
 {
     mapped_file *file = mark->file;
@@ -454,8 +462,8 @@ const char *mt_file_mark_take(const mt_mapping *mapping, uint64_t first, uint64_
     const char *refusal = use_file(mapping, &file);
     if (refusal)
         return refusal;
-    /* Pinning a private mapping for writing copies its pages, so such writes never reach the
-     * file. */
+    /* A device's writes to a file on disk are a problem only in a shared mapping. Pinning a private
+     * mapping for writing copies its pages, so the writes never reach the file. */
     refusal = writes && mapping->shared && file->opened.on_disk ? WRITES_TO_DISK
                                                                 : bring_in(file, first, last);
     mt_file_mark *mark = refusal ? NULL : malloc(sizeof *mark);

@@ -81,8 +81,9 @@ MT_IN_HOOK MT_APART bool mt_advice_may_free(int advice, mt_range range, unsigned
             return false;
         mt_marks_clear(1u << MT_MARK_SHARED, range);
     }
-    /* Any advice but MADV_DONTNEED_LOCKED fails on locked pages, and the pages then stay. This
-     * msync detects locked pages, and changes nothing. */
+    /* On pages locked by mlock, advice that would free them fails, unless it is
+     * MADV_DONTNEED_LOCKED. So the free is not certain if any page is locked. This msync detects
+     * locked pages, and changes nothing. */
     if (advice != ADVICE_DONTNEED_LOCKED &&
         mt_raw_call(SYS_msync, range.start, range.end - range.start, MS_INVALIDATE, 0, 0, 0) ==
             -EBUSY)
@@ -143,8 +144,8 @@ MT_IN_HOOK MT_APART static void add_process_madvise(mt_effect *effect, uint64_t 
 {
     if (!count || count > IOV_MAX)
         return;
-    /* Have the kernel check that the list is readable, so that a bad pointer cannot crash the
-     * hook. */
+    /* Have the kernel check that the list is readable, so that a bad pointer cannot crash the hook.
+     * If the check fails, assume that any page may be freed. */
     mt_range list = pages(vector, count * sizeof(struct iovec));
     add(effect, 0, MT_USER_TOP);
     if (!mt_raw_call(SYS_madvise, list.start, list.end - list.start, ADVICE_POPULATE_READ, 0, 0,
@@ -190,7 +191,7 @@ MT_IN_HOOK void mt_effect_of(long number, const long args[6], mt_effect *out)
     bool any_address = number == SYS_brk || number == SYS_shmat || number == SYS_process_madvise ||
                        number == SYS_remap_file_pages;
     if (!any_address && args[0] & (page_size - 1))
-        return; /* the kernel refuses the call, or takes the address only as a hint */
+        return; /* the address is unaligned, so the call fails or takes it only as a hint */
     switch (number) {
     case SYS_munmap:
     case SYS_remap_file_pages:
@@ -199,7 +200,9 @@ MT_IN_HOOK void mt_effect_of(long number, const long args[6], mt_effect *out)
     case SYS_mmap:
         if (args[3] & MAP_FIXED)
             add(out, args[0], round_up(args[1], page_of_mmap(args[0], args[3], args[4])));
-        if (args[3] & MAP_WITHOUT_REPLACING) /* before Linux 4.17, MAP_FIXED_NOREPLACE is ignored */
+        /* With MAP_FIXED_NOREPLACE the old pages should stay. But kernels before 4.17 ignore that
+         * flag, and replace the pages if MAP_FIXED is set too. */
+        if (args[3] & MAP_WITHOUT_REPLACING)
             out->kind = MT_MAYBE_FREED;
         break;
     case SYS_mremap:
@@ -210,7 +213,8 @@ MT_IN_HOOK void mt_effect_of(long number, const long args[6], mt_effect *out)
         if (!is_harmless(args[2]))
             add(out, args[0], args[1]);
         break;
-    case SYS_process_madvise: /* the kernel allows destructive advice only on the calling process */
+    /* The target process need not be checked: advice that frees pages works only on the caller. */
+    case SYS_process_madvise:
         out->kind = kind_of_advice(out->advice = args[3]);
         if (!is_harmless(args[3]))
             add_process_madvise(out, args[1], (unsigned)args[2]);
@@ -248,7 +252,9 @@ MT_IN_HOOK MT_APART static mt_range mapped_by_mremap(const long args[6], uint64_
 {
     if (result == (uint64_t)args[0])
         return between(result + round_up(args[1], page_size), result + args[2]);
-    mt_segment_forget(result); /* a segment may have moved onto the address of a shorter one */
+    /* The mapping has moved, and may be a System V segment. A length noted for an earlier segment
+     * at the new address could be too short for it, so forget that length. */
+    mt_segment_forget(result);
     return pages(result, args[3] & MREMAP_FIXED ? 0 : args[2]);
 }
 

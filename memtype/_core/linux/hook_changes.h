@@ -23,8 +23,8 @@ void mt_effect_of(long number, const long args[6], mt_effect *out);
 mt_range mt_effect_range(const mt_effect *effect, unsigned index);
 
 /* Whether an madvise on guarded pages may free them. If the free is possible but not certain, *kind
- * becomes MT_MAYBE_FREED. The function asks the kernel about the range, so call it while the
- * madvise is in flight. */
+ * becomes MT_MAYBE_FREED. The answer depends on how the range is mapped now, so call this between
+ * mt_flight_begin and the system call itself. */
 bool mt_advice_may_free(int advice, mt_range range, unsigned *kind);
 
 /* The pages that a call has mapped where nothing was mapped before, or an empty range. Call this

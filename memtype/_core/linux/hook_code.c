@@ -27,7 +27,7 @@ MT_IN_HOOK long mt_raw_call(long number, long a, long b, long c, long d, long e,
 #else
 #include <unistd.h>
 
-/* No hook runs here, so libc will do. */
+/* This architecture has no hooks to bypass, so libc's syscall() will do. */
 long mt_raw_call(long number, long a, long b, long c, long d, long e, long f)
 {
     int saved = errno;

@@ -36,8 +36,8 @@
 #define MT_GENERAL_REGISTERS
 #endif
 
-/* Marks each function that a hook can reach. It turns the stack protector off, because that reads
- * thread-local storage. */
+/* Put this on every function that a hook can reach. It turns the stack protector off, because the
+ * protector reads thread-local storage. */
 #if __has_attribute(no_stack_protector)
 #define MT_IN_HOOK MT_GENERAL_REGISTERS __attribute__((no_stack_protector))
 #else
@@ -93,7 +93,8 @@ MT_IN_HOOK static inline bool mt_call_failed(long result) { return result < 0 &&
 
 /* Returns the huge page size if a page of a hugetlb mapping begins at this address, or else 0. The
  * test is an mremap to the same length: that changes nothing, but the kernel refuses it in the
- * middle of a huge page. */
+ * middle of a huge page. Each possible size is tested at its midpoint, from the smallest up, and
+ * the last size to be refused is the answer. */
 MT_IN_HOOK static inline uint64_t mt_huge_page_at(uint64_t address)
 {
     uint64_t found = 0;

@@ -55,9 +55,12 @@ __asm__(
 #define VECTOR_REGISTERS \
     "0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31"
 
-/* The stub has pushed x16 and x30, and has called this code. The word at 12 bytes past the return
- * address is the address after the site. The .cfi lines give that address as the caller, in x16's
- * column, so that backtraces skip the stub and still find the site's own x30. */
+/* The stub has pushed x16 and x30, and has called this code. The stub also holds the address after
+ * the site, 12 bytes past our return address.
+ *
+ * The .cfi lines make backtraces skip the stub, by giving the address after the site as the return
+ * address. They name x16 as the register that holds it, which leaves x30 free to describe the value
+ * that x30 had at the site. */
 // clang-format off
 __asm__(
     ".pushsection .text\n"

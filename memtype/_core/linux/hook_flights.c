@@ -1,5 +1,5 @@
-/* A call takes the first free slot of a table, so readers look at only as many slots as the largest
- * number of simultaneous calls so far.
+/* Each call in flight holds one slot of a table. It takes the first free slot, so the used slots
+ * stay at the front, and a reader has few to scan.
  *
  * A call may never end: a signal handler can jump out of it, its thread can be cancelled, and a
  * vfork child can be killed during the call. Each call has an mt_flight on its stack. Once the
@@ -21,7 +21,7 @@
  * "grains" of 4 KiB. Adding one keeps the word from being 0. */
 #define GRAIN_BITS 12
 #define LENGTH_BITS 28
-#define EVERYTHING ((1ull << LENGTH_BITS) - 1) /* the word for a range that does not fit */
+#define EVERYTHING ((1ull << LENGTH_BITS) - 1) /* stands for any range that cannot be packed */
 
 typedef struct mt_slot {
     _Atomic uint64_t range;           /* 0 in a free slot */
@@ -81,19 +81,19 @@ MT_IN_HOOK static void free_slot(mt_slot *flight)
         atomic_fetch_sub(&crowd.range, 1);
         return;
     }
-    /* Only the slot's owner writes `ended`. Both stores below have release order. So a reader that
-     * sees either store also sees the marks that the call cleared, and a reader that finds the slot
-     * free sees the new `ended`. */
+    /* Only the slot's owner writes `ended`. The stores to `ended` and `range` have release order.
+     * So a reader that sees either of them also sees that the call has cleared its marks, and a
+     * reader that finds the slot free sees the new `ended`. */
     atomic_store_explicit(&flight->owner, NULL, memory_order_relaxed);
     uint64_t ended = atomic_load_explicit(&flight->ended, memory_order_relaxed);
     atomic_store_explicit(&flight->ended, ended + 1, memory_order_release);
     atomic_store_explicit(&flight->range, 0, memory_order_release);
 }
 
-/* Whether a flight on some thread's stack no longer points to its slot. That stack may be unmapped,
- * so the kernel does the comparison, in a futex call that wakes no thread. The futex call compares
- * only 32 bits. Those are the low half of the pointer, because all machines with hooks are
- * little-endian. */
+/* Whether a call's mt_flight, on some thread's stack, has been overwritten or unmapped. An intact
+ * one still points to its slot. Reading an unmapped stack would crash, so the kernel does the
+ * comparison, in a futex call that wakes no thread. The futex call compares only 32 bits. Those are
+ * the low half of the pointer, because all machines with hooks are little-endian. */
 MT_IN_HOOK static bool is_overwritten(const mt_flight *flight, const mt_slot *slot)
 {
     long result = mt_raw_call(SYS_futex, (long)&flight->slot, FUTEX_CMP_REQUEUE_PRIVATE, 0, 0,
@@ -109,7 +109,8 @@ MT_IN_HOOK static bool reclaim(mt_slot *slot)
     if (slot == &crowd || !owner || !is_overwritten(owner, slot) ||
         atomic_exchange(&reclaiming, true))
         return false;
-    /* A call that returns normally raises `ended` before its stack can be overwritten. */
+    /* The stack is also overwritten after a normal return, but such a call raises `ended` first. So
+     * if `ended` has not moved, the call was abandoned. */
     bool abandoned = atomic_load(&slot->ended) == ended;
     if (abandoned)
         free_slot(slot);
@@ -137,7 +138,8 @@ MT_IN_HOOK void mt_flight_begin(mt_flight *flight, mt_range range)
 MT_IN_HOOK void mt_flight_end(mt_flight *flight)
 {
     free_slot(flight->slot);
-    /* If `reclaim` finds this stack frame overwritten, it must also see the slot's new `ended`. */
+    /* The fence makes the slot's new `ended` visible before this stack frame is reused. Otherwise
+     * `reclaim` could take this call for an abandoned one. */
     atomic_thread_fence(memory_order_release);
 }
 

@@ -54,7 +54,7 @@ const char *mt_hooks_objection(void)
 typedef struct {
     char *reason;
     mt_install_result result;
-    /* the count of disturbances when the sites were last seen to be patched */
+    /* mt_hooks.disturbances (hook_state.h), read just after the sites were patched */
     uint64_t disturbances;
 } attempt;
 

@@ -32,7 +32,8 @@ typedef struct {
 #define HARDWARE_BTI (1ul << 17)
 #define PROTECTION_BTI 0x10
 
-/* Code that is built for branch target identification must keep that protection. */
+/* Whether the library was built for aarch64's branch target identification (BTI). If so, we must
+ * pass PROTECTION_BTI when we mprotect its code, or we would turn BTI off. */
 static bool asks_for_bti(const struct dl_phdr_info *library)
 {
     for (int index = 0; index < library->dlpi_phnum; index++) {

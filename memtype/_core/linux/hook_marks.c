@@ -82,7 +82,8 @@ IN_LINE unsigned visit_leaf(leaf *bottom, mt_range grains, unsigned sets, bool c
     return found;
 }
 
-/* Tests or clears marks, only within the group of 64 blocks in which the grains begin. */
+/* Tests or clears the marks of `grains`, but stops at the end of the group of 64 blocks that holds
+ * grains.start. */
 IN_LINE unsigned visit_group(branch *middle, mt_range grains, unsigned sets, bool clear)
 {
     uint64_t first_block = grains.start / LEAF_GRAINS;
@@ -183,9 +184,10 @@ static void (*before_setting)(void);
 
 void mt_marks_before_setting(void (*function)(void)) { before_setting = function; }
 
-/* Finds the marks that are missing, calls before_setting, and then sets only those. So a mark that
- * a source clears meanwhile stays cleared. The lock keeps other threads from setting marks during
- * these steps. */
+/* Sets a guard's mark. A mark that an event cleared must not be set again until every cache has
+ * applied that event, which before_setting ensures. So this notes which marks are missing, calls
+ * before_setting, and then sets only the marks that it noted. A mark that a later event clears
+ * stays cleared. The lock keeps other threads from setting marks during these steps. */
 static void set_for_guard(leaf *bottom, mt_mark mark, mt_range grains)
 {
     uint64_t missing[LEAF_WORDS], any = 0, first = grains.start;

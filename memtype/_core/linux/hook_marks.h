@@ -13,15 +13,16 @@ typedef enum {
     MT_MARK_ACCESS,      /* a guard depends on the page; cleared by mprotect */
     MT_MARK_USERFAULTFD, /* a guard depends on the page; cleared by a userfaultfd event */
     MT_MARK_SEARCHED,    /* scanned for system calls; cleared when new code is mapped there */
-    MT_MARK_SHARED,      /* only a hint: a guard here may be on a shared mapping */
+    MT_MARK_SHARED,      /* the page may be in a shared mapping, which MADV_DONTNEED cannot free */
     MT_MARKS,
 } mt_mark;
 
-/* False if there is no memory for the marks, or the range is larger than 4 TiB. The function may
- * call calloc.
+/* Marks the pages of a range, and may call calloc. Returns false if there is no memory for the
+ * marks, or the range is larger than 4 TiB.
  *
- * MT_MARK_ANSWER uses a single bit for each whole block of 16 MiB in the range. That bit stays set
- * until one change covers the whole block, which at worst causes needless events. */
+ * MT_MARK_ANSWER uses a single bit for each whole block of 16 MiB in the range. Only a change that
+ * covers the whole block clears that bit. So pages may stay marked after they have changed, but the
+ * only cost is needless events. */
 bool mt_marks_set(mt_mark mark, mt_range range);
 
 /* Sets a callback, which mt_marks_set runs just before setting a guard's mark on a page that lacks

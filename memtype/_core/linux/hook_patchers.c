@@ -24,8 +24,9 @@
 #define NAP_NS 50000
 #define NOT_HELD UINT64_MAX
 
-/* Avoids sched_yield, because mt_await_other_threads would have to wait for a spinning thread.
- * Avoids nanosleep(), because it is a cancellation point. */
+/* Sleeps briefly. sched_yield would not do: a thread that only yields never looks asleep, so
+ * mt_await_other_threads would have to wait for it. nanosleep() is avoided because it is a
+ * cancellation point. */
 static void nap(void)
 {
     mt_raw_call(SYS_nanosleep, (long)&(struct timespec){0, NAP_NS}, 0, 0, 0, 0, 0);
@@ -58,8 +59,8 @@ void mt_exclusively(void (*work)(bool may_patch, void *context), void *context)
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &old_cancel_state);
     mt_raw_call(SYS_rt_sigprocmask, SIG_SETMASK, (long)&all_signals, (long)&old_signals, 8, 0, 0);
     atomic_fetch_add(&patching, 1);
-    /* This is used only for its lock. glibc holds a recursive lock during the callback, and every
-     * copy of memtype in the process shares that lock. */
+    /* dl_iterate_phdr is called only for its lock. glibc holds a recursive lock during the
+     * callback, and every copy of memtype in the process shares that lock. */
     dl_iterate_phdr(run_job, &(job){work, !atomic_load(&forks), context});
     atomic_fetch_sub(&patching, 1);
     mt_raw_call(SYS_rt_sigprocmask, SIG_SETMASK, (long)&old_signals, 0, 8, 0, 0);
@@ -98,23 +99,24 @@ static void await_self_test(void)
 
 static void disturb(bool may_patch, void *argument)
 {
-    /* The value of `tested` when hits were told to wait for the current patch, or NOT_HELD. That
-     * wait can time out and be followed by a new self-test, after which hits must be told to wait
-     * again. */
+    /* NOT_HELD, unless we have called mt_events_hold for a patch that is still under way. Then it
+     * is the value that `tested` had at that call. If `tested` has moved since, the hold has timed
+     * out and a new self-test has passed, so mt_events_hold must be called again. */
     static uint64_t held_after = NOT_HELD;
     char unused[MT_REASON_SIZE];
     call *self = argument;
     const long *args = self->args;
 
     await_self_test();
-    /* Count the change before publishing a loss. A watcher then either finds mt_hooks_deaf true or
-     * receives the event. */
+    /* Raise `disturbances` before any call of mt_report_loss. A thread that is starting to watch
+     * pages then either finds mt_hooks_deaf true, or receives the report. */
     atomic_fetch_add(&mt_hooks.disturbances, 1);
-    /* Any call but mprotect may discard the patched pages, which restores the file's original
-     * bytes. */
+    /* This call is on the code of libc or ld.so. Unless it is an mprotect, it may discard the pages
+     * that we patched, and they would come back from the file without our patches. */
     if (!is_mprotect(self->number))
         mt_report_loss();
-    /* The caller may be UCX, about to redirect calls to a system-call site in its own library. */
+    /* The caller may be UCX, about to redirect libc's functions to its own library, which has a
+     * system-call site. Patch that site now, or we could miss the redirected calls. */
     if (!may_patch || !mt_plan_apply_to_ucx(unused))
         mt_report_loss();
     uint64_t tested = atomic_load(&mt_hooks.tested);
@@ -134,9 +136,10 @@ static void disturb(bool may_patch, void *argument)
 static void disturb(bool may_patch, void *argument) { (void)may_patch, (void)argument; }
 #endif
 
-/* The only place where the hook calls ordinary C. That is safe here, because a system call that
- * changes libc's code comes from a patcher, through a function of libc. So the thread is not inside
- * malloc, and the vector registers hold nothing live. */
+/* Makes a system call on the code of libc or ld.so. This is the only place where the hook breaks
+ * the rules of hook_code.h. That is safe, because only a patcher makes such a call, and it does so
+ * by calling a function of libc such as mprotect. So the thread is not inside malloc, and no vector
+ * register needs preserving across that function call. */
 __attribute__((noinline, used)) static long call_on_code(long number, const long args[6])
 {
     int saved = errno;
@@ -146,10 +149,10 @@ __attribute__((noinline, used)) static long call_on_code(long number, const long
     return self.result;
 }
 
-/* A patcher may make a page of libc non-executable while it writes there, and then no libc function
- * is safe to call. So from such an mprotect until the next self-test, this function avoids
- * call_on_code. The sites cannot be checked without call_on_code, so this function reports that
- * calls may have been missed. */
+/* Calls call_on_code, unless libc's code may be unable to run. A patcher may make a page of libc
+ * non-executable while it writes there, and call_on_code, which uses libc, could then crash. So
+ * from such an mprotect until the next self-test, the system call is made directly. That leaves our
+ * sites unchecked, so we report that the hooks may have missed calls. */
 MT_IN_HOOK MT_APART static long call_on_code_if_it_runs(long number, const long args[6])
 {
     static _Atomic uint64_t stopped_at; /* a count of disturbances */

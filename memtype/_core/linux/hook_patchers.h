@@ -8,9 +8,9 @@
 /* Makes a hooked system call, once its effect has been reported. It runs inside the hook. */
 long mt_make_call(long number, const long args[6], const mt_effect *effect);
 
-/* True until the hooks are installed. True again from when another library patches libc until the
- * hooks have been retested. No new watch may begin while it is true. Existing watches stay valid,
- * because mt_events_lose ends them if the hooks may have missed a call. */
+/* Whether the hooks are untested: either they are not installed, or another library has patched
+ * libc since their last test. No new watch may begin while this is true. Existing watches need not
+ * end just for that: if the patch may have made the hooks miss a call, mt_events_lose ends them. */
 bool mt_hooks_deaf(void);
 
 /* Reports that the hooks may have missed a call. It does nothing if no watch can depend on the
@@ -18,8 +18,8 @@ bool mt_hooks_deaf(void);
 void mt_report_loss(void);
 
 /* A count that rises whenever the process may have new code: before the return of each hooked call
- * that maps code or makes pages executable, and after each self-test. It is never 0. ld.so maps a
- * library's code a moment before dl_iterate_phdr lists the library. */
+ * that maps code or makes pages executable, and after each self-test. It is never 0. When it rises
+ * for a new library, dl_iterate_phdr may not list that library yet. */
 uint64_t mt_code_count(void);
 
 /* Runs `work` while no other copy of memtype patches, no library is unloaded, and any other library

@@ -21,7 +21,7 @@ static const char SIGNATURE[] = "memtype's stubs";
 #define MAX_SITES (4096 / MT_STUB_SIZE - 1) /* for one library, whose stubs share a page */
 #define LOADER_SITES 3                      /* ld.so has at least mmap, munmap and mprotect */
 #define SEARCH_STEP (1u << 20)
-#define LONGEST_COPY_MS 10    /* from another patcher's mprotect to the end of its writing */
+#define LONGEST_COPY_MS 10    /* the time that another patcher is given to write its jump */
 #define LONGEST_PAUSE_MS 2000 /* the longest wait for UCX's pause in mid-patch */
 
 #define REFUSE(...) (snprintf(reason, MT_REASON_SIZE, __VA_ARGS__), false)
@@ -118,7 +118,8 @@ static bool find_sites(plan *self, char *reason)
             has_site_in(self, (mt_range){(uintptr_t)site.at, (uintptr_t)site.at + 1}))
             continue;
         if (self == LOADER && site.number == SYS_brk)
-            /* This site runs only before the program starts, and has no room for a relay. */
+            /* Skip ld.so's brk. It runs only before the program starts, and on x86-64 there is no
+             * room near it for the extra jump that patching it needs. */
             continue;
         if (self->count < MAX_SITES)
             self->sites[self->count] = site;
@@ -291,9 +292,10 @@ static bool has_work(plan *self)
     return false;
 }
 
-/* The protection to restore after patching. On aarch64 another patcher's jump replaces a function's
- * landing pad, so that patcher has turned branch target identification off. Turning the feature on
- * again would crash the function's next caller. */
+/* The protection to restore after patching. It leaves out aarch64's branch target identification if
+ * another library has patched libc. That library's jump has replaced a function's landing pad, and
+ * works only because the library turned the feature off. Turning it on again would crash the
+ * function's next caller. */
 static int protection_of(const plan *self)
 {
     for (int index = 0; self == LIBC && index < FUNCTIONS; index++)
@@ -319,7 +321,8 @@ static bool patch(plan *self, char *reason)
     return !failure || REFUSE("the process may not change libc's code (%s)", strerror(-failure));
 }
 
-/* No plan is kept, since the library may be unloaded. A patched site is simply not found again. */
+/* Patches a library if it is UCX's libucm. Its sites are not remembered, since it may be unloaded.
+ * Searching it again is harmless, because a patched site no longer looks like a site. */
 static int patch_if_ucx(struct dl_phdr_info *info, size_t size, void *reason)
 {
     (void)size;

@@ -22,15 +22,17 @@ int mt_plan_code_is_writable(void);
 /* Patches every site that has its original bytes. */
 mt_install_result mt_plan_apply(char *reason);
 
-/* Patches only the sites in each copy of UCX's libucm. UCX 1.13 makes brk's system call itself. */
+/* Patches only the sites in each loaded copy of UCX's libucm. That library needs patching because,
+ * in UCX 1.13, it makes the brk system call without going through libc. */
 bool mt_plan_apply_to_ucx(char *reason);
 
 /* Whether each site is still patched, or lies in a function that another library has taken over.
  * Such a library usually makes the call through syscall(), which has a site of its own. */
 bool mt_plan_stands(void);
 
-/* False if a function has a new detour (hook_detours.h) that may contain its own system-call
- * instruction. The code must not be writable, or a jump could be half written. */
+/* Whether the hooks will still see the system calls of each function that has a new detour
+ * (hook_detours.h). False if such a detour may contain its own system-call instruction. Call this
+ * only while libc's code is read-only, since otherwise a jump could be half written. */
 bool mt_plan_new_detours_are_heard(void);
 
 #endif

@@ -35,7 +35,8 @@ MT_IN_HOOK static void insert(uint64_t address, uint64_t length)
     }
 }
 
-/* mt_segments_note_existing may have noted an address more than once. The longest length wins. */
+/* mt_segments_note_existing may have noted several lengths for one address. This forgets them all
+ * and returns the longest, since reporting too many pages is safe. */
 MT_IN_HOOK uint64_t mt_segment_forget(uint64_t address)
 {
     _Atomic uint64_t *bucket = bucket_of(address);
@@ -80,12 +81,14 @@ MT_IN_HOOK uint64_t mt_segment_look_up(uint64_t address)
     return read_all ? length : MT_USER_TOP;
 }
 
-/* Keeps any earlier note for the address, since another thread may have just attached a new segment
- * there. */
+/* If the mapping is a System V segment, adds its length to the table. A length already in the table
+ * for that address stays too, since it may belong to a segment that another thread has just
+ * attached there. */
 static bool note_if_segment(const mt_mapping *mapping, void *unused)
 {
     (void)unused;
-    if (mapping->shared && !strncmp(mapping->name, "/SYSV", 5)) /* its inode is its id */
+    /* A segment's mapping shows the segment's id as its inode number. */
+    if (mapping->shared && !strncmp(mapping->name, "/SYSV", 5))
         insert(mapping->first - mapping->offset, length_of(mapping->inode, mapping->first));
     return true;
 }

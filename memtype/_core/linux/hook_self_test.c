@@ -13,7 +13,8 @@
 
 #include "hook_state.h"
 
-/* The block is so large that freeing it does not make glibc's malloc raise its mmap threshold. */
+/* Freeing a mapped block of up to 32 MiB makes glibc's malloc raise its mmap threshold. This block
+ * is larger, so the test leaves the threshold alone. */
 #define BLOCK_SIZE (64u << 20)
 #define PRIVATE (MAP_PRIVATE | MAP_ANONYMOUS)
 
@@ -33,7 +34,8 @@ static bool end_probe(void)
     return atomic_load(&mt_hooks.probe_heard);
 }
 
-/* Maps two pages, and changes the second. */
+/* Whether the hooks see a call of one kind. The test maps two pages, and uses that call to change
+ * the second. */
 static bool hears(route way, size_t page)
 {
     char *first = mmap(NULL, 2 * page, PROT_READ | PROT_WRITE, PRIVATE, -1, 0);
@@ -59,10 +61,12 @@ static bool hears(route way, size_t page)
     return heard;
 }
 
-/* An allocator may keep the pages of a freed block, and then the hooks have no call to see. */
+/* Whether the hooks see `free` give up a block's pages. Also true if the allocator keeps the pages,
+ * since there is then no call to see. */
 static bool hears_free(size_t page)
 {
-    char *volatile block = malloc(BLOCK_SIZE); /* or the compiler drops the malloc and the free */
+    /* Without `volatile`, the compiler would drop the malloc and the free. */
+    char *volatile block = malloc(BLOCK_SIZE);
     if (!block)
         return false;
     uintptr_t middle = ((uintptr_t)block + BLOCK_SIZE / 2) & -page;

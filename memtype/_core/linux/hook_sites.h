@@ -42,7 +42,8 @@ bool mt_site_plan(mt_site *sites, unsigned count, const mt_library *library);
  * site by now. Every site of the library must have been given its `stub`. */
 void mt_site_write_stub(const mt_site *site, mt_entries entries);
 
-/* Redirects a site while other threads may be running through it. Signals must be blocked. */
+/* Redirects a site to its stub. It is safe even while other threads run through the site. The
+ * caller must have blocked signals. */
 void mt_site_patch(const mt_site *site);
 
 /* Both are false for a site that another library has written over. */

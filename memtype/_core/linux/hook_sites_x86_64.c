@@ -53,7 +53,9 @@ bool mt_site_matches(mt_site *site, const mt_library *library)
     uint8_t *bytes = memcpy(site->original, site->at, SITE_SIZE);
     if (memcmp(bytes + JUMP_SIZE, SYSCALL, 2))
         return false;
-    if (site->number == MT_ANY_CALL) /* this site can be patched only with a single store */
+    /* We have no way to patch syscall()'s site in several steps. So it counts as a site only if the
+     * jump fits in one block, where a single store can write it. */
+    if (site->number == MT_ANY_CALL)
         return !memcmp(bytes, "\x4c\x8b\x4c\x24\x08", JUMP_SIZE) &&
                in_one_block(site->at, JUMP_SIZE);
     if (bytes[0] == BREAKPOINT && function_start(library, site->at) == site->at)
@@ -62,9 +64,10 @@ bool mt_site_matches(mt_site *site, const mt_library *library)
     return bytes[0] == MOV_EAX && mt_is_hooked_call(site->number);
 }
 
-/* Whether a match could instead be the end of another instruction, which a patch would destroy.
- * Only decoding the whole function could tell for sure. The cases below are the instructions that
- * end in the same five bytes and that a compiler might put before a `syscall`. */
+/* Whether what looks like `mov $NUMBER, %eax` at `at` could really be the last five bytes of a
+ * longer instruction, which a patch would destroy. Only decoding the whole function could tell for
+ * sure. The cases below are the longer instructions that a compiler might put before a
+ * `syscall`. */
 static bool is_doubtful(const uint8_t *at, mt_range code)
 {
     if ((uintptr_t)at < code.start + 3)
@@ -96,8 +99,9 @@ static bool can_reach(const mt_site *site, const uint8_t *relay)
 {
     const uint8_t *jump = site->at + JUMP_SIZE;
     intptr_t distance = (intptr_t)relay - (intptr_t)(jump + 2);
-    /* The relay and its site must share a page, so that the kernel cannot discard just one of
-     * them. */
+    /* The relay and its site must share a page. If a patched page is discarded, as by madvise, it
+     * gets its original bytes back, and a site must never be left jumping to a relay that has
+     * gone. */
     uintptr_t page = (uintptr_t)jump / PAGE_SIZE;
     return distance >= INT8_MIN && distance <= INT8_MAX && in_one_block(jump, 2) &&
            (uintptr_t)relay / PAGE_SIZE == page &&
@@ -148,9 +152,10 @@ bool mt_site_plan(mt_site *sites, unsigned count, const mt_library *library)
     }
     if (is_doubtful(site->at, library->code))
         return false;
-    /* This site is close to its function's start, where another patcher may overwrite part of our
-     * jump and later restore the original bytes. That would leave half a jump, so a relay is safer.
-     * The relay is not essential, so only the padding after this function is tried. */
+    /* If the site is close to its function's start, another patcher may overwrite part of our jump
+     * and later restore the original bytes. That would leave half a jump, so a relay is safer. But
+     * this site can do without one, so it takes only its own function's padding, and no
+     * neighbour's. */
     if (start && site->at - start < PATCHERS_REACH)
         take_padding(site, sites, library, function);
     return true;
@@ -206,10 +211,14 @@ void mt_site_patch(const mt_site *site)
         store(site, from, jump, JUMP_SIZE);
     } else {
         /* The jump crosses a block, so it is written byte by byte. That is safe for a relay, which
-         * is either unused or already has these bytes. For a site's own `mov`, first turn the
-         * `syscall` into a jump back to the `mov`. Threads then loop harmlessly until the last
-         * store turns the `mov` into our jump. The backward jump is never removed, because a thread
-         * may be paused just before that jump with a half-written value in eax. */
+         * is either unused or already has these bytes.
+         *
+         * With no relay, the jump replaces the site's `mov`, which threads may be running. So first
+         * turn the `syscall` into a jump back to the `mov`. Threads then loop harmlessly until the
+         * last store turns the `mov` into our jump.
+         *
+         * The `syscall` is never put back. A thread may be paused just before it, with a number in
+         * eax that came from the half-written `mov`. */
         if (!site->relay)
             replace_syscall(site, site->at);
         for (size_t index = JUMP_SIZE; index-- > 0;)

@@ -17,7 +17,9 @@ typedef struct {
      * tested again. */
     _Atomic uint64_t disturbances; /* starts at 1 */
     _Atomic uint64_t tested;       /* `disturbances`, as it was before the last test that passed */
-    _Atomic bool relied_on;        /* true from a test that passes until a loss has been reported */
+    /* Whether caches may be relying on the hooks. A test that passes sets it, and mt_report_loss
+     * clears it. */
+    _Atomic bool relied_on;
 
     _Atomic uint64_t code_count; /* mt_code_count */
 

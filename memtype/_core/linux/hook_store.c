@@ -23,8 +23,8 @@ static long store_through_kernel(uint8_t *at, uint64_t word)
 
 void mt_store_code(uint8_t *at, const void *bytes, size_t size, int protection)
 {
-    /* The word must stay inside the same aligned block of 16 bytes, so it may have to begin before
-     * `at`. */
+    /* The store writes a whole word of 8 bytes: the new bytes, and their neighbours unchanged. That
+     * word must not cross a 16-byte boundary, so it may have to begin before `at`. */
     size_t offset = (uintptr_t)at % 16 > 8 ? (uintptr_t)at % 16 - 8 : 0;
     if ((uintptr_t)at % 8 + size <= 8)
         offset = (uintptr_t)at % 8; /* aarch64 needs the word to be aligned */
@@ -33,7 +33,8 @@ void mt_store_code(uint8_t *at, const void *bytes, size_t size, int protection)
     memcpy(&word, place, sizeof word);
     memcpy((uint8_t *)&word + offset, bytes, size);
 
-    /* Until mprotect is hooked, another patcher can make the page read-only again at any time. */
+    /* Until mprotect is hooked, another patcher can make the page read-only again at any time. If
+     * the store faults, make the page writable and try again. */
     uint64_t page_size = getpagesize(), page = (uintptr_t)place & -page_size;
     long failure;
     while ((failure = store_through_kernel(place, word)) == -EFAULT)

@@ -28,8 +28,9 @@ static uint64_t cpu_time(int thread)
     return (uint64_t)time.tv_sec * 1000 * MT_MILLISECOND + (uint64_t)time.tv_nsec;
 }
 
-/* State D does not count as asleep. A thread is in state D while it waits for a page, or for the
- * lock on the process's mappings. */
+/* State D (uninterruptible wait) does not count as asleep, because the thread may be in the middle
+ * of the work that we are waiting for. For example, it may be waiting for a page, or for the lock
+ * on the process's mappings. */
 static bool is_asleep_or_gone(int threads, int thread)
 {
     char path[32], text[64] = "";
@@ -83,7 +84,8 @@ void mt_await_other_threads(int milliseconds)
         for (char *at = entries; at < entries + size; at += ((struct dirent64 *)at)->d_reclen) {
             int id = atoi(((struct dirent64 *)at)->d_name);
             if (id && id != self)
-                batch[count++] = (awaited){id, milliseconds + 1, 0}; /* the first look counts too */
+                /* Add one, since the first look at a thread always finds a new CPU time. */
+                batch[count++] = (awaited){id, milliseconds + 1, 0};
         }
         await_batch(threads, batch, count, deadline);
     }

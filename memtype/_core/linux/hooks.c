@@ -1,12 +1,12 @@
 /* The hook, and the code that starts a watch on some pages. They run concurrently, in these steps:
  *
- *     a hook                          a watcher
- *     1. announces its range          A. waits out overlapping calls
- *     2. tests the marks              B. sets the marks
- *     3. publishes                    C. waits out overlapping calls
+ *     a hook                             a watcher
+ *     1. lists its range as in flight    A. waits out overlapping calls
+ *     2. tests the marks                 B. sets the marks
+ *     3. publishes an event              C. waits out overlapping calls
  *     4. clears the marks
  *     5. makes the system call
- *     6. ends its flight
+ *     6. takes its range off the list
  *
  * Steps 1, 2, B and C are sequentially consistent, so either the hook sees the marks at 2, or the
  * watcher sees the call at C.
@@ -31,16 +31,17 @@
 #include "hook_patchers.h"
 #include "hook_state.h"
 
-/* Before Linux 5.12 a fork shares pinned pages with the child. The parent's next write then gives
- * the parent a copy, while the device keeps the old page. */
+/* True before Linux 5.12, where a fork shares pinned pages with the child. The parent's next write
+ * then moves the parent to a copy, while the device keeps the old page. */
 static bool fork_moves_pages;
 static _Atomic unsigned forks; /* the number of forks under way */
 static _Atomic bool has_observers;
 
-/* The latest mmap of plain memory, for mt_hooks_newest_mapping. `calls` is the value that
- * mt_hooks_calls will return if no other call ends after that mmap began. The fields are written
- * while the mmap is in flight. So if mt_hooks_calls still returns `calls`, the reader has seen no
- * other writer's values. */
+/* The latest mmap of private, anonymous memory, for mt_hooks_newest_mapping. `calls` is what
+ * mt_hooks_calls will return after that mmap, provided that no other hooked call ends in the
+ * meantime. The fields need no lock, because only a call in flight writes them. If a second call
+ * has written any of them, mt_hooks_calls no longer returns `calls`, and the reader discards what
+ * it read. */
 static struct {
     _Atomic uint64_t calls, start, end;
     _Atomic bool writable;
@@ -60,8 +61,8 @@ MT_IN_HOOK static void report(unsigned kind, int advice, mt_range range)
      * missing mark shows a cache which pages the event was about. */
     if (kind == MT_MAYBE_FREED && sets & for_guards && atomic_load(&has_observers))
         sets = (sets & ~for_guards) | 1u << MT_MARK_ACCESS;
-    /* Clear only the kinds of mark that the test found. A guard's mark that was set after the test
-     * must stay, because no event was published for that mark. */
+    /* Clear only the kinds of mark that the test found. If it found no guard's mark, the event
+     * above was not sent to guards. So a guard's mark that has been set since must stay. */
     mt_marks_clear(sets, range);
 }
 
@@ -128,8 +129,8 @@ MT_IN_HOOK __attribute__((used)) long mt_hook(long number, const long args[6])
 
 mt_hooks_state mt_hooks_watch(mt_mark mark, uint64_t first, uint64_t last, bool wait)
 {
-    /* These two tests can come before the marking. If a later patch or fork puts the watch at risk,
-     * the patch or fork publishes an event which the caller will see. */
+    /* The next two tests need not be repeated after the marking. If a patch or fork begins after
+     * them and puts the watch at risk, it sends an event that the caller will receive. */
     if (mt_hooks_deaf())
         return MT_HOOKS_DEAF;
     if (fork_moves_pages && atomic_load(&forks))

@@ -1,11 +1,13 @@
 /* The libc source: hooks at the system-call sites of libc and ld.so that can change pages.
  *
- * A page is "marked" when a cache wants to hear of changes to it. A hooked call is "in flight" from
- * before it tests the marks until the kernel has returned. A call that touches marked pages
- * publishes an event (events.h) before entering the kernel. So if a cache marks pages and then
- * finds no overlapping call in flight, the cache is told in advance of every later change to those
- * pages. After publishing, the call clears the marks that caused the event. docs/hooks.md lists the
- * changes that bypass the hooks. Everything here is safe on any thread and needs no GIL. */
+ * A cache "marks" the pages whose changes it wants to hear of. Before entering the kernel, a hooked
+ * call tests its pages for marks. If it finds any, it publishes an event (events.h) and then clears
+ * those marks. The call is "in flight" during all of that, and until the kernel has returned. So if
+ * a cache marks pages and then finds no overlapping call in flight, the cache is told in advance of
+ * every later change to those pages.
+ *
+ * docs/hooks.md lists the changes that bypass the hooks. Everything here is safe on any thread and
+ * needs no GIL. */
 #ifndef MT_HOOKS_H
 #define MT_HOOKS_H
 
@@ -18,17 +20,18 @@ typedef enum {
 } mt_hooks_state;
 
 /* Marks the pages under [first, last], and then looks for overlapping calls in flight. With `wait`,
- * it gives those calls a few milliseconds to end. It may call calloc. The caller must apply every
- * event that is published after this function begins, because a concurrent free clears the new
- * marks.
+ * it gives those calls a few milliseconds to end. It may call calloc. Another thread's free can
+ * clear the new marks even before this function returns, and that free's event is then the only
+ * sign. So the caller must apply every event published after this function begins.
  *
  * With MT_MARK_ANSWER, events go to the channel MT_LIBC_ANSWERS. With MT_MARK_GUARD, which also
  * sets MT_MARK_ACCESS, events go to MT_LIBC. An event on a page that has both marks goes only to
  * MT_LIBC. */
 mt_hooks_state mt_hooks_watch(mt_mark mark, uint64_t first, uint64_t last, bool wait);
 
-/* An observer is a guard that goes on listening after a change. After this call, an MT_MAYBE_FREED
- * event clears MT_MARK_ACCESS and leaves MT_MARK_GUARD. */
+/* An observer is a guard that goes on listening after a change. Call this before marking an
+ * observer's pages. From then on, an MT_MAYBE_FREED event leaves MT_MARK_GUARD set, so that a later
+ * free is still reported. The event clears MT_MARK_ACCESS instead. */
 void mt_hooks_expect_observers(void);
 bool mt_hooks_have_observers(void);
 

@@ -120,10 +120,11 @@ static bool leads_to(const uint8_t *at, const uint8_t *call)
     return at == call;
 }
 
-/* A `syscall` whose number is copied from another register could be any call. The exception is a
- * futex loop, which loads SYS_futex into that register a little earlier. Any other constant is
- * ignored, because the instruction that loads it may belong to the previous function. A constant in
- * rdi is ignored too, because a generic wrapper takes the number in rdi from its caller. */
+/* Whether the register `source`, which is copied to rax, was loaded with SYS_futex a little
+ * earlier, as in a futex loop. Otherwise a `syscall` whose number is copied could be any call. No
+ * other constant is trusted, because the instruction that loads it may belong to the previous
+ * function. Nor is rdi ever trusted, because a generic wrapper gets the number in rdi from its
+ * caller. */
 static bool is_futex_loop(const uint8_t *start, const uint8_t *copy, unsigned source)
 {
     for (const uint8_t *at = copy; at-- > start;) {
@@ -135,8 +136,9 @@ static bool is_futex_loop(const uint8_t *start, const uint8_t *copy, unsigned so
     return false;
 }
 
-/* Whether the two bytes of `syscall` could really be part of a 32-bit offset. An offset under 16
- * MiB has 0 or 0xff as its top byte. */
+/* Whether the two bytes of `syscall` could really be part of a 32-bit offset. If they are, the
+ * offset's top byte comes one or two bytes after them. For an offset within 16 MiB either way, that
+ * byte is 0 or 0xff. */
 static bool looks_like_offset(const uint8_t *call)
 {
     return call[2] == 0 || call[2] == 0xff || call[3] == 0 || call[3] == 0xff;
@@ -151,13 +153,14 @@ static bool is_memory_call(const uint8_t *start, const uint8_t *call)
         if (!first.length || first.target != RAX || at + first.length > call)
             continue;
         bool leads = leads_to(at + first.length, call);
-        /* If a REX prefix comes before the instruction, it may write a register other than rax. */
+        /* The byte before `at` may be a REX prefix that belongs to this instruction. The
+         * instruction could then write r8, and not rax. */
         bool prefixed = at > start && at[-1] >> 4 == 4 && decode(at - 1).length;
         if (first.value == CONSTANT && mt_is_hooked_call(first.operand) &&
             (leads || !(doubtful || prefixed)))
             return true;
-        /* Ignore a load from a field if the instruction is only two bytes long. Those bytes could
-         * really be the low half of an offset. */
+        /* A load from a field does not count if it is just the two bytes before `syscall`. All four
+         * bytes together could really be a 32-bit offset in some other instruction. */
         if (leads &&
             (first.value == FROM_STACK ||
              (first.value == FROM_FIELD && !doubtful && call - at > 2) ||

@@ -30,7 +30,8 @@ static const char *const exempt[] = {
     "libtorch_", "libc10", "libjax_common.", "_multiarray_umath.", "libscipy_openblas",
     "libopenblas", "libmkl_", "libcuda.", "libcublas", "libcudnn", "libcufft", "libcurand",
     "libcusolver", "libcusparse", "libnccl.", "libnvJitLink", "libnvrtc", "libpython3",
-    /* liburing, which NIXL loads, maps only its own rings. */
+    /* liburing, which NIXL loads, makes direct calls only for its own rings, never for a program's
+     * buffers. */
     "liburing",
     /* The only memory system call that libucm makes directly is brk, and the hooks patch that
      * site. */
@@ -54,7 +55,8 @@ static const char *file_name(const char *path)
 static bool is_exempt(const mt_mapping *mapping)
 {
     mt_range range = {mapping->first, mapping->last + 1};
-    bool is_ours = strstr(mapping->name, "/memtype/_core."); /* the hooks make its direct calls */
+    /* memtype's own direct system calls are the ones that the hooks make, so none is missed. */
+    bool is_ours = strstr(mapping->name, "/memtype/_core.");
     if (is_ours || mt_overlap(range, mt_hooks.code[MT_LIBC_CODE]) ||
         mt_overlap(range, mt_hooks.code[MT_LOADER_CODE]))
         return true;
@@ -121,7 +123,8 @@ static uint64_t end_of_code(const mt_mapping *mapping)
         !memcmp(part, part + HEAD_SIZE, HEAD_SIZE))
         end = end_of_instructions(file, &header);
     close(file);
-    /* The search needs a few bytes after a call. */
+    /* Read a little past the code's end, since recognising a system call needs the bytes after
+     * it. */
     return end && end < whole - mapping->first - MT_CALL_CONTEXT
                ? mapping->first + end + MT_CALL_CONTEXT
                : whole;
@@ -218,8 +221,9 @@ static void after_fork(void) { pthread_mutex_unlock(&lock); }
 
 __attribute__((constructor)) static void set_up(void)
 {
-    /* Try several names. If the program takes a function's address, that symbol points into the
-     * program and not into its library. */
+    /* These addresses show which library holds the allocator. If the program takes a function's
+     * address, dlsym gives a stub in the program instead. So look up several functions, in the hope
+     * that at least one gives the library. */
     static const char *const names[] = {"malloc", "calloc", "free"};
     for (size_t i = 0; i < COUNT(names); i++)
         allocator_functions[i] = (uintptr_t)dlsym(RTLD_DEFAULT, names[i]);
