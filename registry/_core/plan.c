@@ -196,8 +196,8 @@ static void cover_run(rg_registry *registry, const rg_request *request, rg_span 
     uint64_t last = request->run_last;
     if (request->array && !plan->keep)
         last = lower(last, request->owner.last);
-    /* If default access gave only reading, this row's memory is read-only. Do not extend its region
-     * over the other rows, which may be writable. */
+    /* A row that asked for default access and was granted only READ lies in read-only memory. Do
+     * not extend its region over the other rows, which may be writable. */
     if (last > plan->span.last && plan->grants != (RG_MOST | MEMTYPE_READ))
         plan->span = stretched(registry, plan->span,
                                lower(in_pages(registry, (rg_span){last, last}).last, bounds.last));

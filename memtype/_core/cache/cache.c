@@ -453,8 +453,9 @@ static bool exclude(mt_fill *fill, uint64_t first, uint64_t last)
     return true;
 }
 
-/* Whether the answer is still valid after the changes logged since the driver was asked. With
- * `divisible`, the fill is shrunk to avoid any change that does not cover fill->address. */
+/* Whether the driver's answer, `fill`, is still valid after the changes logged since the driver was
+ * asked. With `divisible`, changed bytes are cut off the answer's range instead, and the answer
+ * fails only if a change covers fill->address. */
 static bool survives(mt_cache *cache, mt_fill *fill, bool divisible)
 {
     mt_change change;

@@ -67,7 +67,9 @@ typedef struct memtype_guard {
         bool any;
         uint64_t first, last;
     } freed;
-    mt_piece *only, first_piece; /* so that a guard of one piece needs only one allocation */
+    /* To save allocations, a guard's first piece is stored in `first_piece`. While there is no
+     * second piece, `only` serves as the `pieces` array. */
+    mt_piece *only, first_piece;
 } mt_guard;
 
 void mt_piece_link(mt_intervals *set, mt_piece *piece);

@@ -49,8 +49,8 @@ IN_LINE uint64_t bits_from(uint64_t start, uint64_t end)
     return end < next_multiple(start, 64) ? bits & ~(~0ull << end % 64) : bits;
 }
 
-/* The blocks that these grains cover completely, as a mask for the group of 64 blocks in which the
- * grains begin. */
+/* A block is LEAF_GRAINS grains, and a group is 64 blocks. Returns a mask for the group that holds
+ * `grains.start`, with a bit set for each block that lies wholly inside `grains`. */
 IN_LINE uint64_t whole_blocks(mt_range grains)
 {
     uint64_t first = (grains.start + LEAF_GRAINS - 1) / LEAF_GRAINS, end = grains.end / LEAF_GRAINS;

@@ -136,9 +136,9 @@ static PyObject *base_close(Base *self, PyObject *Py_UNUSED(unused))
 
 /* Garbage collection */
 
-/* How many region slots to search for Python objects. This is 0 if neither the registrar nor a
- * callback is written in Python. The slots of such a registry must not be read here, because other
- * threads may be changing them without the GIL. */
+/* How many region slots to search for Python objects. Returns 0 for a registry that has no Python
+ * registrar and no Python callback. Other threads may change that registry's slots without the GIL,
+ * so reading them here would be unsafe. */
 static uint32_t slots_with_objects(Base *self)
 {
     return self->registry && self->registry->python ? self->registry->regions.used : 0;
