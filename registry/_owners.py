@@ -13,10 +13,13 @@ def refuse_layout(buffer: object, any_order: bool) -> NoReturn:
     raise RegistrationError(f"{why}. To register its bytes as they lie, pass span=True.")
 
 
-def bounds(buffer: object) -> tuple[int, int] | None:
-    """The start and end of the whole object that a view was cut from, or None if unknown."""
+def bounds(buffer: object, allocated: bool = False) -> tuple[int, int] | None:
+    """The start and end of the whole object that a view was cut from, or None if unknown.
+
+    With `allocated`, also None unless an allocator owns the object's memory.
+    """
     try:
-        found = support.allocation(buffer)[1]
+        found = support.allocation(buffer, allocated)[1]
     except Exception:  # a framework's own error; without bounds, the region is not widened
         return None
     return None if found == _GONE else found

@@ -92,8 +92,8 @@ class Registry(_core.Base[Handle]):
         cache = default_cache() if cache is None else cache
         limits = _traits.limits_for(traits, max_regions, max_bytes, bool(background))
         core = _core.Core(cache, traits, limits, bool(keep_remote), bool(background))
-        takes_many, holds = _traits.takes_many(registrar), getattr(registrar, "_write_holds", None)
-        self._attach(core, registrar, takes_many, on_register, on_drop, holds)
+        holds = getattr(registrar, "_write_holds", None)
+        self._attach(core, registrar, *_traits.takes_many(registrar), on_register, on_drop, holds)
         self._keeps: set[_core.Keep] = set()
         """Holds every keep, so that a keep stays in force even if the caller drops its `Keep`."""
         self._keeps_limit = 64

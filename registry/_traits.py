@@ -41,8 +41,8 @@ class Limits(NamedTuple):
     locked: int
 
 
-def takes_many(registrar: Any) -> bool:
-    """Whether to use `register_many` and `deregister_many`.
+def takes_many(registrar: Any) -> tuple[bool, bool]:
+    """Whether to use `register_many`, and whether to use `deregister_many`.
 
     A subclass or wrapper that overrides only `register` or `deregister` expects to see every
     region. So the batch methods are used only if they are defined in the same class as `register`
@@ -53,10 +53,14 @@ def takes_many(registrar: Any) -> bool:
     def depth(name: str) -> int:
         return next((i for i, place in enumerate(places) if name in place), len(places))
 
-    return all(
-        callable(getattr(registrar, many, None)) and depth(many) <= min(depth(one), len(places) - 1)
-        for one, many in (("register", "register_many"), ("deregister", "deregister_many"))
-    )
+    def usable(one: str) -> bool:
+        many = f"{one}_many"
+        is_defined = callable(getattr(registrar, many, None)) and depth(many) < len(places)
+        return is_defined and depth(many) <= depth(one)
+
+    if hasattr(registrar, "register_many") and not usable("register"):
+        return False, False
+    return usable("register") and usable("deregister"), usable("deregister")
 
 
 def traits_of(registrar: Any) -> Traits:

@@ -58,9 +58,10 @@ class Registrar(Protocol[Handle]):
       view's whole array is then registered, with all the access that the memory allows, so that
       other views of that array hit.
     - `holds_owner`: a region lasts only while a lease or a `keep` holds its buffer. Set this if a
-      registration affects other code: for example, mlock makes madvise fail. With `holds_owner`,
-      the `info.base` and `info.size` that `register` receives describe the whole array that the
-      range lies in. For a bare address, they describe the region.
+      registration affects other code: for example, mlock makes madvise fail. If `exact` is set too,
+      the `info.base` and `info.size` that `register` receives describe the whole array, provided
+      that an allocator owns it. For other memory they describe the region, and outside a keep that
+      region serves no request for a part of it.
     - `thread_safe = False`: memtype's own thread must not call the registrar, unless
       `background=True`. Nothing then releases freed memory until the next call, so by default idle
       regions hold at most 64 MiB.
@@ -72,8 +73,8 @@ class Registrar(Protocol[Handle]):
     - `register_many(ranges, info, access)`, `deregister_many(handles)`: the two calls, for many
       regions at once. `ranges` is a list of `(address, nbytes)`, in order and with no overlap, all
       of one type and device. Return a handle for each, or raise and leave none registered: the
-      registry then registers the ranges one by one. These two methods are not used with
-      `on_register` or `on_drop`.
+      registry then registers the ranges one by one. `deregister_many` may be given alone. Neither
+      is used with `on_register` or `on_drop`.
     - `copied_bytes`: a count of the bytes of mapped files that its registrations have copied.
     - `keys(handle) -> (lkey, rkey, address)`: what a caller in C needs for a work request.
     """

@@ -2,6 +2,7 @@ import compileall
 import gc
 import os
 import signal
+import threading
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -104,3 +105,14 @@ def tries_userfaultfd():
 @pytest.fixture
 def fall_back(tries_userfaultfd, userfaultfd):
     """Skips unless userfaultfd takes over by itself when the hooks cannot work."""
+
+
+@pytest.fixture
+def alone(monkeypatch):
+    """Hides from GpuHost the threads of pytest, and those that earlier tests have left."""
+    from registry.registrars import _threads
+
+    listed, real = set(threading.enumerate()) - {threading.current_thread()}, threading.enumerate
+    monkeypatch.setattr(threading, "enumerate", lambda: [t for t in real() if t not in listed])
+    numbers, real_numbers = _threads._numbers(), _threads._numbers
+    monkeypatch.setattr(_threads, "_numbers", lambda: real_numbers() - numbers)

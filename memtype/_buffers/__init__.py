@@ -44,7 +44,7 @@ class View(NamedTuple):
 
 def _find_handler(kind: type) -> Handler:
     if hasattr(kind, "__memtype_view__"):
-        return Handler("own view", _describe_own, bounds=located_bounds)
+        return Handler("own view", _describe_own, None, located_bounds, is_allocated=lambda _: True)
     with importing():  # imported late, so that `import memtype` stays fast
         from memtype._buffers import arrow, cupy, jax, numpy, protocols, torch
 
@@ -200,13 +200,16 @@ def _root(buffer: object) -> tuple[object, Handler]:
         buffer = parent
 
 
-def allocation(buffer: object) -> tuple[object, tuple[int, int] | None]:
+def allocation(buffer: object, allocated: bool = False) -> tuple[object, tuple[int, int] | None]:
     """The object that a view is cut from, and the `(start, end)` of the memory that it owns now.
 
     The range is `(0, 0)` if the object has given up its memory, and None if the range is not known.
+    With `allocated`, the range is also None unless the memory is known to come from an allocator:
+    it is None for an mmap, and for borrowed memory.
     """
     root, handler = _root(buffer)
-    return root, handler.bounds(root) if handler.bounds else None
+    is_wanted = not allocated or handler.is_allocated(root)
+    return root, handler.bounds(root) if handler.bounds and is_wanted else None
 
 
 @_core.provide

@@ -95,6 +95,12 @@ class Handler(NamedTuple):
     """
     moves: Literal["never", "unless exported", "always"] = "never"
     """Whether an object of this type can free or move its memory while it is alive."""
+    is_allocated: Callable[[Any], bool] = lambda _: False
+    """For an object with no parent, whether an allocator gave it its memory.
+
+    An allocator leaves the pages of a live allocation alone. The pages of a mapping are the
+    program's, which may discard any of them.
+    """
 
 
 def lies_in(description: Description, bounds: Bounds) -> bool:

@@ -14,13 +14,15 @@ from memtype._buffers.description import (
 )
 from memtype._buffers.protocols import describe, from_buffer
 
+_owns_data = operator.attrgetter("flags.owndata")
+
 
 def handler(kind: type) -> Handler | None:
     if issubclass(kind, loaded_class("numpy.ma", "MaskedArray")):
-        return Handler("python", _describe_masked, _base, _bounds, moves="always")
+        return Handler("python", _describe_masked, _base, _bounds, "always", _owns_data)
     if issubclass(kind, loaded_class("numpy", "ndarray")):
         # resize(refcheck=False) and __setstate__ move an array's memory, even while it is exported.
-        return Handler("numpy", _describe, _base, _bounds, moves="always")
+        return Handler("numpy", _describe, _base, _bounds, "always", _owns_data)
     if kind.__name__ == "DummyArray" and kind.__module__.startswith("numpy."):
         # as_strided puts a DummyArray between a view and its base.
         return Handler(None, describe, operator.attrgetter("base"))

@@ -44,11 +44,13 @@ def handler(kind: type) -> Handler:
     if hasattr(kind, _CUDA) or hasattr(kind, "svm_ptr") or _exports_in_python(kind):
         return Handler("python", describe)
     if kind is bytes:
-        return Handler("fixed export", from_buffer, bounds=located_bounds)
+        return Handler("fixed export", from_buffer, bounds=located_bounds, is_allocated=_is_no_map)
     if kind in (bytearray, loaded_class("mmap", "mmap"), loaded_class("array", "array")):
         # The memory of these types can move under a view, because np.ndarray(buffer=...) and
         # np.memmap do not hold the buffer export that would prevent a resize or a close.
-        return Handler("fixed export", from_buffer, bounds=_bounds_until_closed, moves="always")
+        return Handler(
+            "fixed export", from_buffer, None, _bounds_until_closed, "always", _is_no_map
+        )
     if kind is memoryview:
         return Handler("export", from_buffer, parent=operator.attrgetter("obj"))
     if kind is type(_core.API):  # a capsule, such as the base that numpy.from_dlpack gives
@@ -56,6 +58,10 @@ def handler(kind: type) -> Handler:
     if hasattr(kind, "_b_base_"):  # ctypes.resize moves the memory, even while it is exported
         return Handler("export", from_buffer, _ctypes_parent, _ctypes_bounds, moves="always")
     return Handler("export", describe, bounds=located_bounds)
+
+
+def _is_no_map(buffer: object) -> bool:
+    return not isinstance(buffer, loaded_class("mmap", "mmap"))
 
 
 def _exports_in_python(kind: type) -> bool:

@@ -37,7 +37,9 @@ def handler(kind: Any) -> Handler | None:
         return Handler("torch" if plain else "python", _describe_tensor, storage)
     if issubclass(kind, loaded_class("torch", "UntypedStorage")):
         # resize_() and share_memory_() move a storage's memory, even while we hold the storage.
-        return Handler("python", _describe_storage, bounds=_bounds, moves="always")
+        # torch cannot resize a storage whose memory it has borrowed or mapped.
+        resizable = operator.methodcaller("resizable")
+        return Handler("python", _describe_storage, None, _bounds, "always", resizable)
     return None
 
 

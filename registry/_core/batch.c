@@ -60,7 +60,7 @@ static bool can_share(const rg_region *region)
 /* Whether this row's region would serve any smaller range with the same access as the row. */
 static bool serves_any_part(const rg_registry *registry, const row *hit)
 {
-    return RG_GET(hit->region->published) || !rg_key_bits(registry, hit->needs);
+    return rg_serves_any_part(hit->region, rg_key_bits(registry, hit->needs));
 }
 
 static void add_hits(rg_registry *registry, rg_region *region, size_t count)
@@ -208,7 +208,8 @@ static void miss_rows(table *all)
 {
     rg_call *call = all->call;
     row **rows = all->missed;
-    for (size_t i = 0; all->registry->settings.in_bulk && i < all->misses; i += RG_MOST_IN_A_CALL) {
+    bool in_bulk = all->registry->settings.registers_many;
+    for (size_t i = 0; in_bulk && i < all->misses; i += RG_MOST_IN_A_CALL) {
         size_t left = all->misses - i;
         miss_in_bulk(all, rows + i, left < RG_MOST_IN_A_CALL ? left : RG_MOST_IN_A_CALL);
     }

@@ -47,6 +47,17 @@ bool rg_fail_with_status(rg_call *call, int status, struct _object *error)
     return false;
 }
 
+bool rg_ask_cache(rg_registry *registry, rg_span span, mt_answer *answer, rg_call *call)
+{
+    struct _object *error = NULL;
+    int status = rg_cache->identify(registry->cache, span.first, span.last, answer, &error);
+    if (status < 0)
+        return rg_fail_with_status(call, status, error);
+    if (error)
+        rg_py_services->discard(error); /* the error only says why the type is UNKNOWN */
+    return true;
+}
+
 void rg_clear_failure(rg_call *call)
 {
     struct _object *object = call->failure.object;

@@ -26,6 +26,7 @@ typedef struct {
     mt_answer answer;
     /* The bounds of the whole array that contains the range; unset if `owner.last` is 0. */
     rg_span owner;
+    bool is_allocated; /* an allocator owns that array; set only if rg_affects_copies */
     /* Nanoseconds spent on finding the Python call stack that made this request (see counts.h). */
     uint64_t spent;
     /* A region fits the request, but the test of its guard timed out, because other threads kept
@@ -122,6 +123,8 @@ __attribute__((format(printf, 3, 4))) bool rg_fail(rg_call *call, int code, cons
 /* `status` is what a function of mt_services returned */
 bool rg_fail_with_status(rg_call *call, int status, struct _object *error);
 
+/* Identifies the memory in a span. UNKNOWN is an answer here, and not a failure. */
+bool rg_ask_cache(rg_registry *registry, rg_span span, mt_answer *answer, rg_call *call);
 void rg_clear_failure(rg_call *call);
 bool rg_require_open(rg_registry *registry, rg_call *call);
 

@@ -43,7 +43,7 @@ static bool is_inside_registrar(rg_registry *registry)
  * the registry, and must not find other regions half ended. */
 static uint64_t begin_next(rg_registry *registry, rg_chain *chain)
 {
-    bool in_bulk = registry->settings.in_bulk && !registry->on_drop.function;
+    bool in_bulk = registry->settings.deregisters_many && !registry->on_drop.function;
     rg_region *last = chain->first;
     uint64_t count = 1;
     rg_begin_ending(last);

@@ -29,6 +29,13 @@ mt_inline bool rg_add_reference(rg_region *region, uint64_t state)
     return false;
 }
 
+/* Whether a region may serve a request for fewer bytes than it has. `key` is the request's
+ * rg_key_bits: a remote key must not give peers access to more bytes than were asked for. */
+mt_inline bool rg_serves_any_part(const rg_region *region, unsigned key)
+{
+    return (!key || RG_GET(region->published)) && !(RG_GET(region->traits) & RG_WHOLE_ONLY);
+}
+
 /* Whether a region's bounds and rights suit a request. Its guard is not tested. */
 mt_inline bool rg_fits(const rg_registry *registry, const rg_region *region, uint64_t first,
                        uint64_t last, unsigned needs)
@@ -37,9 +44,8 @@ mt_inline bool rg_fits(const rg_registry *registry, const rg_region *region, uin
     if (first < RG_GET(region->first) || last > RG_GET(region->last) || (grants & needs) != needs ||
         rg_key_bits(registry, grants) != key)
         return false;
-    if (!key || RG_GET(region->published))
+    if (rg_serves_any_part(region, key))
         return true;
-    /* A remote key must not give peers access to more bytes than were asked for. */
     uint64_t start = RG_GET(region->first) - RG_GET(region->lead);
     uint64_t alignment = registry->registrar.alignment;
     return first - start < alignment && start + (RG_GET(region->nbytes) - 1) - last < alignment;
@@ -61,7 +67,8 @@ mt_inline rg_region *rg_plain_hit(rg_registry *registry, uint64_t first, uint64_
     uint64_t state = mt_load(region->state);
     if (mt_unlikely(first < RG_GET(region->first) || last > RG_GET(region->last) ||
                     (RG_GET(region->grants) & (RG_MOST | RG_REMOTE_BITS)) != RG_MOST ||
-                    RG_GET(region->traits) & MT_NEEDS_TEST || !rg_add_reference(region, state)))
+                    RG_GET(region->traits) & (MT_NEEDS_TEST | RG_WHOLE_ONLY) ||
+                    !rg_add_reference(region, state)))
         return NULL;
     mt_store(region->used, lane->ticks = now);
     mt_bump(&lane->counts[region->tally]);

@@ -52,15 +52,12 @@ static bool watch(rg_keep *keep, rg_span span, rg_call *call)
     struct _object *error = NULL;
     const char *reason;
     mt_answer answer;
-    int status = rg_cache->identify(cache, span.first, span.last, &answer, &error);
-    if (status < 0)
-        return rg_fail_with_status(call, status, error);
-    if (error)
-        rg_py_services->discard(error); /* the error only explains UNKNOWN, which a keep accepts */
+    if (!rg_ask_cache(keep->registry, span, &answer, call))
+        return false;
     int type = rg_cache->kind(answer.kind)->type;
-    error = NULL;
-    status = rg_cache->vouch(cache, span.first, span.last, &(mt_guard_terms){.skip_files = true},
-                             &keep->watch, &reason, &error);
+    int status =
+        rg_cache->vouch(cache, span.first, span.last, &(mt_guard_terms){.skip_files = true},
+                        &keep->watch, &reason, &error);
     if (status < 0)
         return rg_fail_with_status(call, status, error);
     keep->guard = rg_cache->guard_for_keep(cache, span.first, span.last, rg_is_host(type),

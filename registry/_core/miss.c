@@ -76,34 +76,36 @@ static bool is_acceptable(rg_registry *registry, const rg_request *request, rg_c
                    most);
 }
 
-/* With some registrars, the plan covers a whole keep, array or run of rows with one region. But a
- * region cannot extend beyond the range that the cache's answer describes, and the cache may hold
- * one host buffer as several entries. So for those registrars, ask the cache about the whole
- * range. */
-static bool identify_whole(rg_registry *registry, rg_request *request, rg_call *call)
+/* Finds the keep, array or run of rows that the plan will cover with one region, for a registrar
+ * that is exact or forbids overlaps. False if the plan will cover only the request. */
+static bool find_whole(rg_registry *registry, const rg_request *request, rg_span *whole)
 {
-    if (!(registry->registrar.flags & (MEMTYPE_EXACT | MEMTYPE_NO_OVERLAP)) ||
-        rg_cache->kind(request->answer.kind)->type != MEMTYPE_HOST)
-        return true;
     rg_lock(registry);
     mt_interval *kept =
         mt_intervals_next(&registry->keeps.live, NULL, request->first, request->last);
-    rg_span whole = kept ? (rg_span){kept->first, kept->last} : request->owner;
+    *whole = kept ? (rg_span){kept->first, kept->last} : request->owner;
     rg_unlock(registry);
-    if (!kept && !(whole.last && rg_forbids_overlap(registry))) {
-        whole.first = request->first;
-        whole.last = request->run_last < whole.last ? request->run_last : whole.last;
-        if (!registry->settings.holds_owner || whole.last <= request->last)
-            return true;
-    }
+    if (kept || (request->owner.last && rg_forbids_overlap(registry)))
+        return true;
+    *whole = (rg_span){request->first,
+                       request->run_last < whole->last ? request->run_last : whole->last};
+    return registry->settings.holds_owner && whole->last > request->last;
+}
+
+/* A region cannot extend beyond the range that the cache's answer describes, and the cache may hold
+ * one host buffer as several entries. So if the plan must cover a whole buffer, ask the cache about
+ * all of it. */
+static bool identify_whole(rg_registry *registry, rg_request *request, rg_call *call)
+{
+    rg_span whole;
+    if (!(registry->registrar.flags & (MEMTYPE_EXACT | MEMTYPE_NO_OVERLAP)) ||
+        rg_cache->kind(request->answer.kind)->type != MEMTYPE_HOST ||
+        !find_whole(registry, request, &whole))
+        return true;
     mt_answer answer;
-    struct _object *error = NULL;
-    int status = rg_cache->identify(registry->cache, whole.first, whole.last, &answer, &error);
-    if (status < 0)
-        return rg_fail_with_status(call, status, error);
-    if (error)
-        rg_py_services->discard(error); /* the error only says why the type is UNKNOWN */
-    if (!status && answer.kind == request->answer.kind)
+    if (!rg_ask_cache(registry, whole, &answer, call))
+        return false;
+    if (answer.kind == request->answer.kind)
         request->answer = answer;
     return true;
 }
@@ -166,7 +168,7 @@ bool rg_enter_plan(rg_work *work)
     RG_SET(region->published, request->publish);
     region->keys = (memtype_keys){.address = aligned.first};
     region->answer = request->answer;
-    if (registry->settings.holds_owner) { /* see `holds_owner` in Registrar's docstring */
+    if (rg_affects_copies(registry)) { /* see `holds_owner` in Registrar's docstring */
         rg_span array = request->owner.last ? request->owner : plan->span;
         region->answer.base = array.first, region->answer.size = array.last - array.first + 1;
     }
@@ -264,8 +266,9 @@ bool rg_take_guard(rg_work *work)
     if (!region->guard && !(region->guard = rg_cache->guard_for_keep(registry->cache, region->first,
                                                                      region->last, host, &terms)))
         return rg_fail_with_status(work->call, MEMTYPE_NO_MEMORY, NULL);
-    RG_SET(region->traits,
-           (uint8_t)(rg_cache->traits(region->guard) | (host ? 0 : RG_HAS_STREAMS)));
+    bool whole_only = rg_affects_copies(registry) && !region->keep_id && !request->is_allocated;
+    RG_SET(region->traits, (uint8_t)(rg_cache->traits(region->guard) | (host ? 0 : RG_HAS_STREAMS) |
+                                     (whole_only ? RG_WHOLE_ONLY : 0)));
     if ((work->uncached = request->publish ? NULL : why)) {
         rg_lock(registry);
         rg_end_at_last_release(region);

@@ -90,7 +90,7 @@ typedef struct rg_region {
     uint64_t first, last;  /* the bytes that it serves, which its guard covers */
     uint32_t lead;         /* alignment makes the registration start this far before `first` */
     uint8_t grants, tally;
-    uint8_t traits; /* the guard's traits, plus RG_HAS_STREAMS */
+    uint8_t traits; /* the guard's traits, plus RG_WHOLE_ONLY and RG_HAS_STREAMS */
     bool published; /* true until the publisher, which holds no reference, releases the region */
     uint64_t id, handle_value;
     struct _object *handle;
@@ -136,6 +136,7 @@ typedef struct rg_region {
     rg_origin origin;
 } rg_region;
 
+#define RG_WHOLE_ONLY 64   /* it serves no request for a part of it: see rg_affects_copies */
 #define RG_HAS_STREAMS 128 /* the memory is a GPU's, so work on it may be queued */
 
 /* For plain fields that a hit reads while another thread may be reusing the slot. */
@@ -186,7 +187,7 @@ typedef struct {
     /* True if local regions in the same block of GPU memory share one registration. That
      * registration lasts until the last of those regions ends. */
     bool shares_blocks;
-    bool in_bulk; /* many regions go to the registrar in one call */
+    bool registers_many, deregisters_many; /* many regions go to the registrar in one call */
     /* The limits on idle regions. `regions` and `bytes` apply to the RG_PLAIN and RG_LEFT_OPEN
      * queues together. `memory` applies to the RG_PLAIN queue alone. */
     rg_amount most_idle;
@@ -291,6 +292,16 @@ mt_inline bool rg_may_call_here(rg_registry *registry)
 mt_inline bool rg_forbids_overlap(const rg_registry *registry)
 {
     return registry->registrar.flags & MEMTYPE_NO_OVERLAP;
+}
+
+/* Whether other code's copies go through the registrations too, as they do with GpuHost. A region
+ * must then not cover pages that the program may replace, or those copies would move old bytes.
+ * A lease on a part of a region keeps the rest in place only under a keep, or in an array that an
+ * allocator owns. Any other region is RG_WHOLE_ONLY, so that it ends when its own bytes are
+ * released. */
+mt_inline bool rg_affects_copies(const rg_registry *registry)
+{
+    return registry->settings.holds_owner && registry->registrar.flags & MEMTYPE_EXACT;
 }
 
 /* The bits of `access` that a region must match exactly, so that its key gives peers no extra

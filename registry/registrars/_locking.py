@@ -51,9 +51,11 @@ def locked(lock: Any, work: Callable[..., T], *arguments: Any) -> T:
                 logging.getLogger("memtype").warning("A deregistration failed.", exc_info=True)
 
 
-def locked_or_postponed(lock: Any, work: Callable[[T], None], handle: T) -> None:
-    """Like `locked`, but a nested call postpones `work` until the outer `locked` ends."""
+def locked_or_postponed(lock: Any, work: Callable[..., T], *arguments: Any) -> T | None:
+    """Like `locked`, but a nested call returns None, and postpones `work` until the outer `locked`
+    ends.
+    """
     if _thread.postponed is None:
-        locked(lock, work, handle)
-    else:
-        _thread.postponed.append((lock, work, handle))
+        return locked(lock, work, *arguments)
+    _thread.postponed.append((lock, work, *arguments))
+    return None

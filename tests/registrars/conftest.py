@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from memtype import Cache
@@ -31,6 +33,13 @@ def context():
     pytest.importorskip("cuda.bindings")
     with api.primary_context(0):
         yield
+
+
+@pytest.fixture
+def other_thread():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        yield pool
 
 
 pytest.register_assert_rewrite("tests.registrars.contract")

@@ -18,6 +18,11 @@ def is_pinned(address):
     return attribute("MEMORY_TYPE", address) == 1
 
 
+def identity(lease):
+    """Changes whenever the pin under a lease is made anew."""
+    return attribute("BUFFER_ID", lease.address)
+
+
 @contextlib.contextmanager
 def allocated(nbytes):
     address = int(call("cuMemAlloc", nbytes))

@@ -3,7 +3,6 @@ import itertools
 import mmap
 import random
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
@@ -16,7 +15,7 @@ from registry import Access, RegistrationError, Registry
 from registry.registrars import GpuHost, _gpu_host
 from tests.helpers import PAGE, libc, map_pages, run_python
 from tests.registrars.contract import Contract, interrupted, scramble
-from tests.registrars.gpu import allocated, attribute, is_pinned, through_the_gpu
+from tests.registrars.gpu import allocated, attribute, identity, is_pinned, through_the_gpu
 from tests.standins import cuda as standin
 
 pytestmark = pytest.mark.usefixtures("context")
@@ -46,32 +45,14 @@ def reg(wire, cache):
         yield reg
 
 
-@pytest.fixture
-def alone(monkeypatch):
-    """Hides the threads that earlier tests have left."""
-    before, real = set(threading.enumerate()) - {threading.current_thread()}, threading.enumerate
-    monkeypatch.setattr(threading, "enumerate", lambda: [t for t in real() if t not in before])
-
-
+@pytest.mark.usefixtures("alone")
 class TestContract(Contract):
     pass
-
-
-@pytest.fixture
-def other_thread():
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(int).result()
-        yield pool
 
 
 def pin(address, nbytes, access=RW):
     """Pins a part of one array that spans all memory."""
     return GpuHost().register(address, nbytes, MemInfo(MemType.HOST, 0, 1 << 62), access)
-
-
-def identity(lease):
-    """Changes whenever the pin under a lease is made anew."""
-    return attribute("BUFFER_ID", lease.address)
 
 
 def test_a_range_is_exact_to_the_byte(reg, pages):
@@ -171,10 +152,10 @@ def test_beside_another_thread_the_rows_of_a_batch_may_overlap(reg, other_thread
 
 @pytest.mark.parametrize(("max_bytes", "split"), [(0, False), (15_000, False), (None, True)])
 def test_nothing_cuts_a_batchs_pin_short(cache, other_thread, max_bytes, split):
-    memory = mmap.mmap(-1, 8 * PAGE, flags=mmap.MAP_PRIVATE)
-    if split:
-        memory.madvise(mmap.MADV_DONTDUMP, 4 * PAGE, 4 * PAGE)  # makes it two mappings
-    pool = np.frombuffer(memory, np.uint8)
+    pool = np.ones(8 * PAGE, np.uint8)
+    if split:  # cuts the array's mapping in three
+        middle = (pool.ctypes.data // PAGE + 4) * PAGE
+        assert libc.madvise(middle, PAGE, mmap.MADV_DONTDUMP) == 0
     with (
         Registry(GpuHost(), cache=cache, max_bytes=max_bytes) as reg,
         reg.acquire_many(np.array_split(pool, 3)),
@@ -203,7 +184,7 @@ def test_a_joined_pin_stays_whole_once_its_leases_may_be_with_other_threads(reg,
         assert not GpuWire().holds(pool.ctypes.data, pool.nbytes)
 
 
-def test_beside_another_thread_new_pages_under_a_held_pin_are_pinned_anew(pages, other_thread):
+def test_new_pages_under_a_held_pin_are_pinned_anew(pages, alone):
     with Registry(GpuHost()) as reg, reg.acquire(*pages.range) as old:
         before = identity(old)
         pages.map_over()

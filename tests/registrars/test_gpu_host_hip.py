@@ -36,5 +36,6 @@ def wire():
     assert not (standing_in and standin.take_violation())
 
 
+@pytest.mark.usefixtures("alone")
 class TestContract(Contract):
     pass

@@ -40,7 +40,8 @@ def test_a_region_ends_with_its_last_lease(wire, reg, kind):
     buffer = BUFFERS[kind]()
     with reg.acquire(buffer) as whole:
         with reg.acquire(memoryview(buffer)[100:]) as view:
-            assert view.region_id == whole.region_id
+            has_its_own = kind == "mmap" and isinstance(wire.registrar, GpuHost)
+            assert (view.region_id != whole.region_id) == has_its_own
         assert wire.holds(*memtype.extent(buffer))
     assert not wire.holds(*memtype.extent(buffer))
 

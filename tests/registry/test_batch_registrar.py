@@ -125,6 +125,17 @@ def test_whoever_overrides_a_single_call_sees_every_region(cache):
         assert inner.calls == [] and len(inner.log) == 10
 
 
+def test_deregister_many_may_be_given_alone(cache):
+    class Ending(FakeRegistrar):
+        def deregister_many(self, handles):
+            counts.append(len(handles))
+
+    counts = []
+    with Registry(Ending(), cache) as reg:
+        reg.acquire_many(ROWS, access=READ).release()
+    assert counts == [10]
+
+
 def test_if_it_raises_each_row_is_tried_alone(reg, registrar):
     registrar.before_many = fail(OSError("not all at once"))
     with reg.acquire_many(ROWS, access=READ) as batch:

@@ -101,19 +101,20 @@ bool rg_apply(Base *base, rg_wanted *wanted, const rg_options *options)
 /* What else a miss needs to know */
 
 /* Reads the bounds of the object that a view is cut from. Unknown bounds leave *start and *end
- * unchanged. */
-static bool read_bounds(const rg_wanted *wanted, uint64_t *start, uint64_t *end)
+ * unchanged. With `allocated`, the bounds count as unknown unless an allocator owns the memory. */
+static bool read_bounds(const rg_wanted *wanted, bool allocated, uint64_t *start, uint64_t *end)
 {
     mt_range whole;
     PyObject *owner = wanted->buffer.view.owner;
-    if (owner && rg_cache->buffers->whole(owner, &whole)) {
+    if (owner && !allocated && rg_cache->buffers->whole(owner, &whole)) {
         *start = whole.start, *end = whole.start + whole.size;
         return true;
     }
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))
         return false;
     PyErr_Clear();
-    PyObject *bounds = PyObject_CallFunctionObjArgs(rg_py.bounds, wanted->object, NULL);
+    PyObject *bounds = PyObject_CallFunctionObjArgs(rg_py.bounds, wanted->object,
+                                                    allocated ? Py_True : Py_False, NULL);
     bool done = bounds == Py_None || (bounds && PyArg_ParseTuple(bounds, "kk", start, end));
     Py_XDECREF(bounds);
     return done;
@@ -124,16 +125,20 @@ static bool find_owner(rg_registry *registry, rg_request *request, const rg_want
     const memtype_view *view = &wanted->buffer.view;
     if (!(request->array = view->owner))
         return true;
-    uint64_t start = view->address, end = start + view->nbytes;
+    /* If the registrar affects copies, only an allocator's array counts as an owner. So begin with
+     * empty bounds, which contain no request. */
+    bool allocated = rg_affects_copies(registry);
+    uint64_t start = view->address, end = allocated ? start : start + view->nbytes;
     bool may_widen = !rg_key_bits(registry, request->needs) && !request->publish &&
                      !(registry->registrar.flags & MEMTYPE_EXACT);
     if ((may_widen || registry->settings.holds_owner) && wanted->object &&
-        !read_bounds(wanted, &start, &end))
+        !read_bounds(wanted, allocated, &start, &end))
         return false;
     /* Check the bounds, because an extension may give an array any object as its base. */
     bool contains = start <= request->first && request->last < end;
     request->owner =
         contains ? (rg_span){start, end - 1} : (rg_span){request->first, request->last};
+    request->is_allocated = allocated && contains;
     return true;
 }
 

@@ -8,9 +8,9 @@ static PyObject *outcome(rg_call *call) { return rg_succeeded(call) ? Py_NewRef(
 static PyObject *base_attach(Base *self, PyObject *args)
 {
     PyObject *core, *registrar, *on_register, *on_drop, *write_holds;
-    int takes_many;
-    if (!PyArg_ParseTuple(args, "O!OpOOO", rg_core_type, &core, &registrar, &takes_many,
-                          &on_register, &on_drop, &write_holds))
+    int registers_many, deregisters_many;
+    if (!PyArg_ParseTuple(args, "O!OppOOO", rg_core_type, &core, &registrar, &registers_many,
+                          &deregisters_many, &on_register, &on_drop, &write_holds))
         return NULL;
     if (self->core)
         return PyErr_Format(PyExc_TypeError, "a Registry is initialised once");
@@ -27,7 +27,8 @@ static PyObject *base_attach(Base *self, PyObject *args)
         registry->python = &rg_python_parts;
     /* Callbacks rule out bulk calls: a callback may use the registry, and must not find other
      * regions half made or half ended. */
-    registry->settings.in_bulk = takes_many && !has_callbacks;
+    registry->settings.registers_many = registers_many && !has_callbacks;
+    registry->settings.deregisters_many = deregisters_many && !has_callbacks;
     registry->settings.offers_keys = native || PyObject_HasAttrString(registrar, "keys");
     registry->settings.shares_blocks = PyObject_HasAttrString(registrar, "_shares_blocks");
     registry->object = (PyObject *)self;

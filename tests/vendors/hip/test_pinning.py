@@ -17,7 +17,7 @@ from tests.vendors.hip.helpers import MIB, allocated, foreign_chunk, write
 PAGE = mmap.PAGESIZE
 
 
-def test_gpu_host_pins_overlapping_arrays_and_unpins_them(release, cache):
+def test_gpu_host_pins_overlapping_arrays_and_unpins_them(release, cache, alone):
     array = np.zeros(MIB, np.uint8)
     registry = Registry(GpuHost("hip"), cache=cache)
     with registry, registry.acquire(array[:5000]), registry.acquire(array[3000:9000]):
