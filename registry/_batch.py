@@ -42,6 +42,11 @@ def rows_of(buffers: Any) -> tuple[Any, tuple[str, ...] | None]:
     return rows, None
 
 
+def column(rows: _core.Batch, which: int) -> memoryview:
+    """A batch's addresses (0), lengths (1), offsets (2) or region ids (3)."""
+    return memoryview(rows.column(which)).cast("Q")
+
+
 def _check_count(rows: int) -> None:
     if rows > MOST_ROWS:
         raise ValueError(f"a batch can have up to {MOST_ROWS:,} rows: split this one")
@@ -94,10 +99,14 @@ class Leases(Sequence[Lease[Handle]]):
         _manifest.require_names(self.names)
         return _manifest.encode(*self._describe())
 
+    def _snapshot(self) -> tuple[_core.Batch, tuple[str, ...] | None, list[Any]]:
+        """The rows, their names and their buffers, all from the same refresh."""
+        # No other thread can run during this one statement.
+        return self._batch, self.names, self._buffers
+
     def _describe(self) -> tuple[bytes, _core.Batch]:
-        """The rows' layouts (empty without names) and the rows, both from the same refresh."""
-        # Read all three in one statement, during which no other thread can run.
-        rows, names, buffers = self._batch, self.names, self._buffers
+        """The rows' layouts (empty without names) and the rows."""
+        rows, names, buffers = self._snapshot()
         return b"" if names is None else _manifest.layouts_of(names, buffers), rows
 
     def match(self, manifest: bytes) -> tuple[list[int], list[int], list[int]]:
@@ -106,8 +115,10 @@ class Leases(Sequence[Lease[Handle]]):
         Returns the local addresses, the peer's addresses and the lengths, in this batch's order.
         """
         self._require_valid()
-        _, theirs = _manifest.pair(self.names, self._buffers, self.nbytes, manifest)
-        return self.addresses.tolist(), theirs, self.nbytes.tolist()
+        rows, names, buffers = self._snapshot()
+        nbytes = column(rows, 1)
+        _, theirs = _manifest.pair(names, buffers, nbytes, manifest)
+        return column(rows, 0).tolist(), theirs, nbytes.tolist()
 
     def _require_valid(self) -> None:
         if not self.valid:
@@ -115,25 +126,22 @@ class Leases(Sequence[Lease[Handle]]):
                 "these leases are not valid: they were released, or a buffer's memory has changed"
             )
 
-    def _column(self, which: int) -> memoryview:
-        return memoryview(self._batch.column(which)).cast("Q")
-
     @functools.cached_property
     def addresses(self) -> memoryview:
-        return self._column(0)
+        return column(self._batch, 0)
 
     @functools.cached_property
     def nbytes(self) -> memoryview:
-        return self._column(1)
+        return column(self._batch, 1)
 
     @functools.cached_property
     def offsets(self) -> memoryview:
         """Each address minus the start of its region."""
-        return self._column(2)
+        return column(self._batch, 2)
 
     @functools.cached_property
     def region_ids(self) -> memoryview:
-        return self._column(3)
+        return column(self._batch, 3)
 
     @functools.cached_property
     def regions(self) -> dict[int, Region[Handle]]:

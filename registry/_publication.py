@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from memtype import Cache, MemInfo, MemType, segments
 from registry import _core, _pools
-from registry._batch import Leases, rows_of
+from registry._batch import Leases, column, rows_of
 from registry._core import Lease
 from registry._pools import Range
 from registry._traits import Traits
@@ -185,7 +185,7 @@ def _listed(buffers: Any) -> tuple[list[Any], tuple[str, ...] | None]:
 
 
 def _ranges(batch: _core.Batch) -> list[Range]:
-    addresses, lengths = (memoryview(batch.column(which)).cast("Q") for which in (0, 1))
+    addresses, lengths = column(batch, 0), column(batch, 1)
     return [(at, at + nbytes) for at, nbytes in zip(addresses, lengths, strict=True)]
 
 
@@ -196,7 +196,7 @@ def _split(
     row's buffer.
     """
     most = _pools.longest_range(traits)
-    if max(memoryview(read.column(1)).cast("Q"), default=0) <= most:
+    if max(column(read, 1), default=0) <= most:
         return buffers, names, range(len(buffers))
     rows: list[Any] = []
     labels: list[str] = []

@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 import pytest
 
-from registry import Registry, _message
+from registry import Access, Registry, _manifest, _message
 from registry._manifest import MANIFEST
 
 
@@ -138,3 +138,20 @@ EIGHT = (8).to_bytes(8, "little")
 def test_nonsense_under_a_right_checksum_is_refused(reg, fields):
     with pytest.raises(ValueError, match=r"damaged|8 bytes here, and 0"):
         match(reg, {"a": bytearray(8)}, MANIFEST.pack(*fields))
+
+
+def test_a_refresh_during_a_match_does_not_mix_the_old_rows_with_the_new(reg, monkeypatch):
+    arrays = {"k": np.zeros(8), "v": np.zeros(8)}
+    theirs = {name: np.zeros(8) for name in arrays}
+    manifest, real = manifest_of(reg, theirs), _manifest.pair
+
+    def pair_and_refresh(*arguments):
+        paired = real(*arguments)
+        weights.refresh(dict(reversed(arrays.items())))
+        return paired
+
+    monkeypatch.setattr(_manifest, "pair", pair_and_refresh)
+    with reg.publish_many(arrays, access=Access.REMOTE_WRITE) as weights:
+        here, there, _ = weights.match(manifest)
+    expected = {arrays[name].ctypes.data: theirs[name].ctypes.data for name in arrays}
+    assert dict(zip(here, there, strict=True)) == expected

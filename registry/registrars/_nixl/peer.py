@@ -10,6 +10,7 @@ from collections.abc import Set
 from typing import Any, Self
 
 from registry import Leases, RegistrationError, _manifest
+from registry._batch import column
 from registry.registrars._nixl.backends import is_from_nixl
 from registry.registrars._nixl.messages import UPDATE, Heard, News, Rows, decode_update
 from registry.registrars._nixl.registrar import require_valid
@@ -200,17 +201,19 @@ def _paired(rows: Rows, table: Any, into: Leases | None) -> Any:
     require_valid(into, "into")
     if table is None:
         raise ValueError("This update has no batch, so leave out into=.")
+    local, names, buffers = into._snapshot()
+    nbytes = column(local, 1)
     if rows.manifest:
-        order, _ = _manifest.pair(into.names, into._buffers, into.nbytes, rows.manifest)
+        order, _ = _manifest.pair(names, buffers, nbytes, rows.manifest)
         if len(order) != len(table):
             raise UPDATE.damaged()
         table = table[order]
-    elif into.names is not None:
+    elif names is not None:
         raise ValueError(
             "into has names, and this update's rows have none. Make both batches from mappings, or "
             "both from lists."
         )
-    here, there = into.nbytes.tolist(), table[:, 1].tolist()
+    here, there = nbytes.tolist(), table[:, 1].tolist()
     if len(here) != len(there):
         raise ValueError(f"into has {len(here)} rows, and the update has {len(there)}.")
     if here != there:
