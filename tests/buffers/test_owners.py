@@ -16,7 +16,7 @@ import memtype
 from memtype import support
 from memtype._vendors.cuda import api
 from memtype.heap import Heap
-from registry import Registry, _owners
+from registry import Access, Registry, _owners
 from registry.registrars import GpuHost
 from tests.buffers.random_arrays import OnlyDLPack
 from tests.buffers.sending import Accepting
@@ -66,8 +66,8 @@ def tensor():
     return pytest.importorskip("torch").ones(1024)
 
 
-def arrow_buffer():
-    return pytest.importorskip("pyarrow").allocate_buffer(4096, resizable=True)
+def arrow_buffer(nbytes=4096):
+    return pytest.importorskip("pyarrow").allocate_buffer(nbytes, resizable=True)
 
 
 def arrow_array(buffer):
@@ -186,6 +186,33 @@ def test_a_tensor_that_grows_in_its_storage_has_left_its_row(reg, length):
     assert not any(each.valid for each in leases)
 
 
+@pytest.mark.parametrize(
+    ("make", "grow"),
+    [
+        (lambda: np.zeros(2001, np.uint8), lambda array: array.resize(2002, refcheck=False)),
+        (lambda: np.zeros(0, np.uint8), lambda array: array.resize(1, refcheck=False)),
+        (lambda: (ctypes.c_char * 2001)(), lambda array: ctypes.resize(array, 2002)),
+        (lambda: arrow_buffer(1), lambda buffer: buffer.resize(2)),
+    ],
+    ids=["numpy", "empty", "ctypes", "arrow"],
+)
+def test_an_array_that_grows_where_it_stands_is_published_again(reg, make, grow):
+    array = make()
+    with reg.publish_many([array], access=Access.REMOTE_READ) as published:
+        grow(array)
+        assert not published.valid and published.refresh() and published.valid
+        assert (published.addresses[0], published.nbytes[0]) == memtype.extent(array)
+
+
+@pytest.mark.parametrize("nbytes", [16, 100_000])
+@pytest.mark.parametrize("view", [itself, memoryview])
+def test_a_resized_arrow_buffer_is_leased_at_its_new_size(reg, view, nbytes):
+    buffer = arrow_buffer()
+    buffer.resize(nbytes, shrink_to_fit=True)
+    with reg.acquire(view(buffer)) as lease:
+        assert (lease.address, lease.nbytes) == memtype.extent(buffer) == (buffer.address, nbytes)
+
+
 ON_A_GPU = {
     "torch": """
         import torch
@@ -203,7 +230,7 @@ ON_A_GPU = {
     """,
 }
 CHECK = """
-from registry import Registry
+from registry import Access, Registry
 from tests.buffers.sending import Accepting
 
 def check(array, give_up):
@@ -231,7 +258,7 @@ def test_a_cupy_array_over_a_tensor_follows_it():
         pytest.skip("needs CuPy and torch")
     run_python("""
         import cupy, torch
-        from registry import Registry
+        from registry import Access, Registry
         from tests.buffers.sending import Accepting
 
         tensor = torch.ones(1024)

@@ -291,6 +291,14 @@ static int points_at(PyObject *object, PyObject *storage, mt_range bytes, bool i
            (is_part || span.size == bytes.size);
 }
 
+/* realloc can grow an array where it stands. False may come with an exception. */
+static bool has_grown(PyObject *object, uint64_t address, uint64_t nbytes)
+{
+    mt_range now;
+    return mt_span_of(object, &now.start, &now.size) && now.size > nbytes &&
+           (now.start == address || !nbytes);
+}
+
 int mt_buffer_in_place(PyObject *owner, uint64_t address, uint64_t nbytes, bool is_part)
 {
     if (mt_followed(owner))
@@ -298,10 +306,17 @@ int mt_buffer_in_place(PyObject *owner, uint64_t address, uint64_t nbytes, bool 
                          is_part);
     mt_range owned;
     owner = mt_exporter(owner);
-    if (!nbytes || (mt_buffer_whole(owner, &owned) && mt_contains(owned, address, nbytes)))
+    bool is_known = mt_buffer_whole(owner, &owned);
+    if (is_known && owned.start == address && owned.size == nbytes)
         return 1;
     if (!mt_may_ask_python())
         return -1;
+    if (!is_part && has_grown(owner, address, nbytes))
+        return 0;
+    if (!mt_may_ask_python())
+        return -1;
+    if (!nbytes || (is_known && mt_contains(owned, address, nbytes)))
+        return 1;
     PyObject *function = mt_provided("in_place");
     PyObject *result =
         function ? PyObject_CallFunction(function, "Okk", owner, address, nbytes) : NULL;

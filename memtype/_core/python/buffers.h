@@ -51,7 +51,7 @@ bool mt_buffer_whole(PyObject *owner, mt_range *out);
 
 /* Given the view.owner of an MT_CAN_MOVE buffer, returns 1 if the object still has the given bytes,
  * 0 if not, and -1 on an error. `is_part` says that those bytes were only part of the object. If it
- * is false and the owner is a pair, an object that has grown gives 0 too. The call may run Python
+ * is false, an object that has grown gives 0 too. The call may run Python
  * code. */
 int mt_buffer_in_place(PyObject *owner, uint64_t address, uint64_t nbytes, bool is_part);
 

@@ -36,7 +36,9 @@ mt_inline mt_layout mt_flat_layout(uint64_t address, uint64_t nbytes)
 
 mt_inline mt_layout mt_buffer_layout(const Py_buffer *view)
 {
-    if (!view->strides)
+    /* After a resize, an Arrow buffer exports its new length together with its old shape. */
+    bool is_bytes = view->ndim == 1 && view->itemsize == 1;
+    if (!view->strides || (is_bytes && view->strides[0] == 1 && view->shape[0] != view->len))
         return mt_flat_layout((uintptr_t)view->buf, (uint64_t)view->len);
     return (mt_layout){
         (uintptr_t)view->buf, (uint64_t)view->itemsize, view->ndim, view->shape, view->strides, 1};
