@@ -61,7 +61,7 @@ class Registrar(Protocol[Handle]):
       registration affects other code: for example, mlock makes madvise fail. If `exact` is set too,
       the `info.base` and `info.size` that `register` receives describe the whole array, provided
       that an allocator owns it. For other memory they describe the region, and outside a keep that
-      region serves no request for a part of it.
+      region serves no request for a part of it, unless `overlaps` is False.
     - `thread_safe = False`: memtype's own thread must not call the registrar, unless
       `background=True`. Nothing then releases freed memory until the next call, so by default idle
       regions hold at most 64 MiB.

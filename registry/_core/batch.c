@@ -121,6 +121,8 @@ static int by_address(const void *left, const void *right)
         return a->needs < b->needs ? -1 : 1;
     if (a->first != b->first)
         return a->first < b->first ? -1 : 1;
+    if (a->last != b->last) /* the longer row first, since its registration covers the other */
+        return a->last > b->last ? -1 : 1;
     return a < b ? -1 : a > b;
 }
 

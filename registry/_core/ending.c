@@ -1,5 +1,7 @@
 #include "ending.h"
 
+#include <stdlib.h>
+
 #include "ranges/clock.h"
 #include "regions.h"
 #include "stats.h"
@@ -165,6 +167,32 @@ void rg_start_thread_if_wanted(rg_registry *registry)
         mt_store(registry->thread_state, RG_THREAD_WANTED);
 }
 
+static int by_size(const void *left, const void *right)
+{
+    const rg_region *a = *(rg_region *const *)left, *b = *(rg_region *const *)right;
+    return (a->nbytes > b->nbytes) - (a->nbytes < b->nbytes);
+}
+
+/* Puts inner regions before the regions that contain them. GpuHost's `deregister` waits for the
+ * regions inside the one that it ends, so they must not come later in the same chain. */
+static void put_smallest_first(rg_chain *chain)
+{
+    size_t count = 0;
+    EACH_IN_CALL(region, chain->first)
+        count++;
+    rg_region **all = count > 1 ? malloc(count * sizeof *all) : NULL;
+    if (!all)
+        return;
+    count = 0;
+    EACH_IN_CALL(region, chain->first)
+        all[count++] = region;
+    qsort(all, count, sizeof *all, by_size);
+    for (size_t i = 0; i < count; i++)
+        all[i]->next_in_call = i + 1 < count ? all[i + 1] : NULL;
+    chain->first = all[0], chain->last = all[count - 1];
+    free(all);
+}
+
 static void end_claimed(rg_registry *registry, rg_call *call)
 {
     bool may = rg_may_call_here(registry) || mt_load(registry->closed);
@@ -175,6 +203,10 @@ static void end_claimed(rg_registry *registry, rg_call *call)
     if (!entered || is_inside_registrar(registry)) {
         rg_unclaim(&call->asked);
         rg_unclaim(&call->incidental);
+    }
+    if (rg_affects_copies(registry)) {
+        put_smallest_first(&call->asked);
+        put_smallest_first(&call->incidental);
     }
     while (call->asked.first || call->incidental.first) {
         end_next(registry, call->asked.first ? &call->asked : &call->incidental, call);

@@ -169,7 +169,7 @@ bool rg_enter_plan(rg_work *work)
     region->keys = (memtype_keys){.address = aligned.first};
     region->answer = request->answer;
     if (rg_affects_copies(registry)) { /* see `holds_owner` in Registrar's docstring */
-        rg_span array = request->owner.last ? request->owner : plan->span;
+        rg_span array = request->is_allocated ? request->owner : plan->span;
         region->answer.base = array.first, region->answer.size = array.last - array.first + 1;
     }
     region->for_peers = request->needs & RG_REMOTE_BITS;
@@ -266,7 +266,9 @@ bool rg_take_guard(rg_work *work)
     if (!region->guard && !(region->guard = rg_cache->guard_for_keep(registry->cache, region->first,
                                                                      region->last, host, &terms)))
         return rg_fail_with_status(work->call, MEMTYPE_NO_MEMORY, NULL);
-    bool whole_only = rg_affects_copies(registry) && !region->keep_id && !request->is_allocated;
+    /* Where overlaps are forbidden, a part could not get a region of its own. */
+    bool whole_only = rg_affects_copies(registry) && !rg_forbids_overlap(registry) &&
+                      !region->keep_id && !request->is_allocated;
     RG_SET(region->traits, (uint8_t)(rg_cache->traits(region->guard) | (host ? 0 : RG_HAS_STREAMS) |
                                      (whole_only ? RG_WHOLE_ONLY : 0)));
     if ((work->uncached = request->publish ? NULL : why)) {
