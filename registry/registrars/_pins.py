@@ -12,7 +12,7 @@ import bisect
 import contextlib
 import mmap
 import threading
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -59,8 +59,8 @@ class Run:
     """None if the run's pages cannot be watched for frees."""
     writable: bool = True
     has_ended: bool = False
-    leaving: list[Pin] = field(default_factory=list)
-    """Former members whose deregistration waits for the run to end, or has raised."""
+    leaving: list[Span] = field(default_factory=list)
+    """The memory of former members whose deregistration waits for the run to end, or has raised."""
 
     def __post_init__(self) -> None:
         # This lock is held until the run ends, so that threads can wait on it. A threading.Event
@@ -80,12 +80,22 @@ class Run:
         inside = self.start <= pin.address and pin.address + pin.nbytes <= self.end
         return inside and (self.writable or not pin.writes) and not self.is_stale
 
-    def lies_in(self, span_of: Callable[[Pin], Span], pins: Collection[Pin]) -> bool:
-        """Whether the spans of `pins` together cover the run."""
-        if any(low <= self.start and self.end <= high for low, high in map(span_of, pins)):
-            return True
+    def admit(self, pin: Pin) -> None:
+        # An earlier deregistration's error does not speak for this member, so cut its bytes out.
+        start, end = pin.span
+        below = [(low, min(high, start)) for low, high in self.leaving if low < start]
+        self.leaving = below + [(max(low, end), high) for low, high in self.leaving if end < high]
+        self.members[pin] = None
+
+    def lies_in(self, spans: Iterable[Span]) -> bool:
+        """Whether the spans together cover the run."""
+        seen = []
+        for low, high in spans:
+            if low <= self.start and self.end <= high:
+                return True
+            seen.append((low, high))
         reached = self.start
-        for low, high in sorted(map(span_of, pins)):
+        for low, high in sorted(seen):
             reached = max(reached, high) if low <= reached else reached
         return reached >= self.end
 
@@ -119,7 +129,7 @@ class Pins:
         try:
             self.live.add(handle)
             if shared and not old:
-                shared.members[handle] = None
+                shared.admit(handle)
                 return None
             for run in old:
                 self._unpin(run)
@@ -151,12 +161,17 @@ class Pins:
             for run in self._runs_at(handle):
                 run.members.pop(handle, None)
                 left.setdefault(run, []).append(handle)
-        untrimmed = []
+        untrimmed, failure = [], None
         for run, gone in left.items():
-            # Bytes that an earlier deregistration waits for are not this one's concern.
-            if self.trim(run) and not run.lies_in(_in_place, [*run.leaving, *run.members]):
-                run.leaving += gone
-                untrimmed.append(run)
+            try:
+                # Bytes that an earlier deregistration waits for are not this one's concern.
+                if self.trim(run) and not run.lies_in([*run.leaving, *map(_in_place, run.members)]):
+                    run.leaving += map(_in_place, gone)
+                    untrimmed.append(run)
+            except DriverError as error:  # the other runs must still end
+                failure = error
+        if failure:
+            raise failure
         self.live.difference_update(handles)
         return untrimmed
 
@@ -164,16 +179,19 @@ class Pins:
         """Unpins the bytes that no member needs, if that is safe. Returns the run if it still pins
         pages that the program may replace, because copies would then read the old pages.
         """
-        if run.has_ended or run.lies_in(_span, run.members):
+        if run.has_ended or run.lies_in(map(_span, run.members)):
             return None
         if run.members and not self._may_remake(run.device):
-            return None if run.lies_in(_in_place, run.members) else run
+            return None if run.lies_in(map(_in_place, run.members)) else run
         self._unpin(run)
         self._restore(run.members, run.device)
         return None
 
     def _may_remake(self, device: int) -> bool:
-        return _threads.is_alone(lambda: self._drain(device))
+        try:
+            return _threads.is_alone(lambda: self._drain(device))
+        except (DriverError, MemoryError):  # the GPU's queued work may yet wake a thread
+            return False
 
     def _drain(self, device: int) -> None:
         """Waits for the GPU's queued work, by pinning and unpinning a spare page. Synchronizing

@@ -19,7 +19,9 @@ GRACE = 0.5
 _TASKS = Path("/proc/self/task")
 _FUTEX = {"x86_64": "202", "aarch64": "98"}.get(os.uname().machine)
 _PRIVATE_WAITS = {"0x80", "0x89", "0x189"}  # FUTEX_WAIT, and FUTEX_WAIT_BITSET on either clock
-_START_NO_COPIES = ("memtype", "cuda-EvtHandlr", "cuda0")  # our threads, and the CUDA driver's
+_START_NO_COPIES = ("memtype-uffd", "cuda-EvtHandlr", "cuda0000")
+"""How the names of our C thread and of the CUDA driver's threads begin. A shorter prefix could
+match a program's own name, which its threads inherit."""
 
 
 class _Thread(NamedTuple):
@@ -47,7 +49,7 @@ def is_alone(drain: Callable[[], None]) -> bool:
     """
     ours = {threading.get_native_id()}
     for thread in threading.enumerate():
-        if thread.ident != threading.get_ident() and not thread.name.startswith("memtype"):
+        if thread.ident != threading.get_ident() and not thread.name.startswith("memtype-"):
             return False
         ours.add(thread.native_id or 0)
     deadline = time.monotonic() + GRACE
