@@ -19,8 +19,10 @@ from memtype._vendors.cuda.api import call
 from memtype.heap import Heap
 from registry import Access, RegistrationError, Registry, _owners
 from registry.registrars import GpuHost, _gpu_host, _threads
+from tests.fakes import FakeRegistrar
 from tests.helpers import PAGE, libc, run_python
 from tests.registrars.gpu import allocated, identity, is_pinned, through_the_gpu
+from tests.standins import cuda as standin
 
 pytestmark = pytest.mark.usefixtures("context", "alone")
 
@@ -105,6 +107,15 @@ def test_a_thread_that_can_wake_by_itself_stops_every_remake(reg, impatient, cau
         with pytest.raises(RegistrationError, match=r"reg\.keep"):
             reg.acquire(pool[15_000:])
         assert identity(held) == before
+
+
+@pytest.mark.parametrize("name", [b"memtype_demo.py", b"cuda0_worker"])
+def test_a_thread_counts_whatever_name_it_inherits_from_its_program(other_thread, name):
+    def name_this_thread():
+        libc.prctl(15, ctypes.c_char_p(name), 0, 0, 0)  # PR_SET_NAME
+        return threading.get_native_id()
+
+    assert _threads._read(other_thread.submit(name_this_thread).result())
 
 
 def test_a_thread_that_only_we_could_wake_stops_no_remake(reg):
@@ -202,7 +213,7 @@ def mapped_pool(kind):
 
 
 def sends_new_pages(memory):
-    """Replaces the second half, and copies it without a lease."""
+    """Replaces the second half, and copies it without a lease. Only a real GPU can answer False."""
     memory.madvise(mmap.MADV_DONTNEED, 4 * PAGE, 4 * PAGE)
     memory[4 * PAGE :] = b"n" * 4 * PAGE
     return through_the_gpu(memtype.extent(memory)[0] + 4 * PAGE, 4 * PAGE) == b"n" * 4 * PAGE
@@ -264,6 +275,55 @@ def test_a_release_that_cannot_unpin_its_pages_says_so(reg, impatient, kind):
         assert not is_pinned(inner.address) and sends_new_pages(memory)
 
 
+def test_a_release_that_has_raised_does_not_answer_for_later_leases(reg, other_thread, impatient):
+    _memory, part = mapped_pool("address")
+    outer = reg.acquire(*part(0, 8))
+    with reg.acquire(*part(0, 2)), reg.acquire(*part(2, 3)):
+        with pytest.raises(RegistrationError, match="stay pinned"):
+            outer.release()
+        reg.acquire(*part(0, 1)).release()  # another lease covers these bytes
+        later = reg.acquire(*part(4, 6))
+        with pytest.raises(RegistrationError, match="stay pinned"):
+            later.release()
+
+
+def test_a_kept_pin_answers_for_all_its_bytes(reg, other_thread, impatient):
+    memory, part = mapped_pool("numpy")
+    keep = reg.keep(memory)
+    with reg.acquire(*part(0, 1)):
+        one, two = (reg.acquire(*part(i, i + 1), access=Access.REMOTE_READ) for i in (2, 4))
+    with one, two, pytest.raises(RegistrationError, match="stay pinned"):
+        keep.release()
+
+
+@pytest.mark.standin
+def test_a_driver_that_cannot_pin_a_spare_page_fails_no_release(reg):
+    pool = np.ones(40_000, np.uint8)
+    first, second = reg.acquire(pool[:20_000]), reg.acquire(pool[20_000:])
+    with waiting_for("a lock"), first, standin.failing("cuMemHostRegister", api.OUT_OF_MEMORY):
+        second.release()
+        assert is_pinned(first.address)
+
+
+@pytest.mark.standin
+def test_an_unpin_that_fails_does_not_keep_a_batchs_other_pins(reg, monkeypatch):
+    _memory, part = mapped_pool("address")
+    rows, calls = [part(0, 1), part(2, 3), part(4, 5)], reg._registrar._pins._calls
+    batch, unpin = reg.acquire_many(rows), calls.unpin
+
+    def unpin_but_the_first(address, device):
+        if address == rows[0][0]:
+            raise memtype.DriverError("refused")
+        unpin(address, device)
+
+    with monkeypatch.context() as patch, pytest.raises(RegistrationError):
+        patch.setattr(calls, "unpin", unpin_but_the_first)
+        batch.release()
+    pinned = [is_pinned(address) for address, _ in rows]
+    reg.acquire_many(rows).release()  # ends the pin that stayed
+    assert pinned == [True, False, False]
+
+
 def test_a_release_shrinks_the_pin_once_the_other_threads_go_idle(reg, monkeypatch):
     answers = itertools.chain([False] * 3, itertools.repeat(True))
     monkeypatch.setattr(_threads, "is_alone", lambda _: next(answers))
@@ -274,15 +334,32 @@ def test_a_release_shrinks_the_pin_once_the_other_threads_go_idle(reg, monkeypat
         assert not is_pinned(inner.address + inner.nbytes) and sends_new_pages(memory)
 
 
+@pytest.mark.parametrize("on_drop", [None, id])
 @pytest.mark.parametrize("ending", ["batch", "close"])
-def test_nested_leases_that_end_together_do_not_wait_for_each_other(reg, other_thread, ending):
+def test_nested_leases_that_end_together_do_not_wait(
+    cache, other_thread, impatient, ending, on_drop
+):
     _memory, part = mapped_pool("address")
-    batch = reg.acquire_many([part(0, 8), part(1, 2), part(3, 5)])
-    assert len(set(batch.region_ids)) == 3
-    with batch:
-        if ending == "close":
-            reg.close()
-    assert not is_pinned(part(0, 8)[0])
+    with Registry(GpuHost(), cache=cache, on_drop=on_drop) as reg:
+        batch = reg.acquire_many([part(0, 8), part(1, 2), part(3, 5)])
+        assert len(set(batch.region_ids)) == 3
+        with batch:
+            if ending == "close":
+                reg.close()
+        assert not is_pinned(part(0, 8)[0])
+
+
+def test_a_batch_may_list_a_row_before_the_row_that_contains_it(reg, other_thread, impatient):
+    _memory, part = mapped_pool("numpy")
+    with reg.acquire_many([*part(0, 2), *part(0, 8)]) as (inner, outer):
+        assert identity(inner) == identity(outer) and is_pinned(outer.address + 7 * PAGE)
+
+
+def test_an_inner_lease_hits_where_it_cannot_have_a_region_of_its_own(cache):
+    _memory, part = mapped_pool("numpy")
+    registrar = FakeRegistrar(exact=True, holds_owner=True, overlaps=False)
+    with Registry(registrar, cache) as reg, reg.acquire(*part(0, 8)), reg.acquire(*part(1, 2)):
+        assert len(registrar.log) == 1
 
 
 @pytest.mark.parametrize("access", ["local", "remote"])
