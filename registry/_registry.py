@@ -180,7 +180,8 @@ class Registry(_core.Base[Handle]):
         """Promises that these pages stay mapped, so that their regions can be cached.
 
         Use it for memory that memtype cannot watch for frees. Hits on kept memory skip every check.
-        If the cache does see a free, the keep ends anyway.
+        If the cache does see a free, the keep ends anyway. With `GpuHost`, the promise lasts until
+        the leases taken under the keep have ended too, since each holds a pin on all the pages.
         """
         kept = self._keep(target, nbytes)  # the keep ends if `kept` is garbage-collected
         if len(self._keeps) >= self._keeps_limit:

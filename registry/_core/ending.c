@@ -174,7 +174,8 @@ static int by_size(const void *left, const void *right)
 }
 
 /* Puts inner regions before the regions that contain them. GpuHost's `deregister` waits for the
- * regions inside the one that it ends, so they must not come later in the same chain. */
+ * regions inside the one that it ends, so they must not come later in the same chain. This
+ * allocates, so the lock must not be held. */
 static void put_smallest_first(rg_chain *chain)
 {
     size_t count = 0;
@@ -199,14 +200,14 @@ static void end_claimed(rg_registry *registry, rg_call *call)
     bool entered = may && rg_enter(registry, call);
     if (may && !entered && call->asked.first)
         rg_fail(call, 0, MT_EXITING);
+    if (rg_affects_copies(registry)) {
+        put_smallest_first(&call->asked);
+        put_smallest_first(&call->incidental);
+    }
     rg_lock(registry);
     if (!entered || is_inside_registrar(registry)) {
         rg_unclaim(&call->asked);
         rg_unclaim(&call->incidental);
-    }
-    if (rg_affects_copies(registry)) {
-        put_smallest_first(&call->asked);
-        put_smallest_first(&call->incidental);
     }
     while (call->asked.first || call->incidental.first) {
         end_next(registry, call->asked.first ? &call->asked : &call->incidental, call);

@@ -19,9 +19,9 @@ GRACE = 0.5
 _TASKS = Path("/proc/self/task")
 _FUTEX = {"x86_64": "202", "aarch64": "98"}.get(os.uname().machine)
 _PRIVATE_WAITS = {"0x80", "0x89", "0x189"}  # FUTEX_WAIT, and FUTEX_WAIT_BITSET on either clock
-_START_NO_COPIES = ("memtype-uffd", "cuda-EvtHandlr", "cuda0000")
-"""How the names of our C thread and of the CUDA driver's threads begin. A shorter prefix could
-match a program's own name, which its threads inherit."""
+_STARTS_NO_COPIES = re.compile(r"(memtype-uffd|cuda-EvtHandlr|cuda[0-9a-f]{11})\n")
+"""The names of our C thread and of the CUDA driver's threads. They must match in full, because a
+program's threads inherit its name."""
 
 
 class _Thread(NamedTuple):
@@ -84,7 +84,7 @@ def _read(number: int) -> _Thread | None:
     """None for a thread that starts no copies."""
     folder = _TASKS / str(number)
     try:
-        if (folder / "comm").read_text("latin-1").startswith(_START_NO_COPIES):
+        if _STARTS_NO_COPIES.fullmatch((folder / "comm").read_text("latin-1")):
             return None
         call = (folder / "syscall").read_text().split()
         switches = re.findall(r"ctxt_switches:\s+(\d+)", (folder / "status").read_text("latin-1"))

@@ -432,7 +432,8 @@ def test_copies_survive_if_the_gpu_wakes_their_thread(reg, waker):
     pool, semaphore = np.ones((2, 1 << 20), np.uint8), (ctypes.c_long * 8)()
     libc.sem_init(semaphore, 0, 0)
     for _ in range(10):
-        with reg.acquire(pool[0]):
+        with reg.acquire(pool[0]) as held:
+            before = identity(held)
             torch.cuda._sleep(200_000_000)
             if waker == "callback":
                 post = ctypes.cast(libc.sem_post, ctypes.c_void_p)
@@ -445,6 +446,7 @@ def test_copies_survive_if_the_gpu_wakes_their_thread(reg, waker):
                 start = event.synchronize
             with copying(pool[0], start):
                 reg.acquire(pool[1]).release()
+                assert identity(held) == before
 
 
 @pytest.mark.gpu
