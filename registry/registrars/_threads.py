@@ -9,7 +9,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,11 +22,14 @@ _PRIVATE_WAITS = {"0x80", "0x89", "0x189"}  # FUTEX_WAIT, and FUTEX_WAIT_BITSET 
 _STARTS_NO_COPIES = re.compile(r"(memtype-uffd|cuda-EvtHandlr|cuda[0-9a-f]{11})\n")
 """The names of our C thread and of the CUDA driver's threads. They must match in full, because a
 program's threads inherit its name."""
+_DRIVER = rb"libcuda\.so"
+_TOP_OF_STACK = 1024  # bytes; enough to pass the frames of libc's waits, and reach their caller
 
 
 class _Thread(NamedTuple):
     call: list[str]
-    """The number and arguments of the system call that the thread sleeps in; empty if it runs."""
+    """The system call that the thread sleeps in: its number, its arguments, the stack pointer and
+    the program counter. Empty if the thread runs."""
     switches: list[str]
     """How often it has left a CPU. A thread that wakes and sleeps again has higher counts."""
 
@@ -59,6 +62,8 @@ def is_alone(drain: Callable[[], None]) -> bool:
         running = {number for number, thread in before.items() if not thread.call}
         _restless.intersection_update(running)
         if not running:
+            if _any_in_driver(before.values()):
+                return False
             # The threads are read one at a time, so one may have woken another in between. Two
             # equal readings prove that they were all parked at once.
             drain()
@@ -69,6 +74,23 @@ def is_alone(drain: Callable[[], None]) -> bool:
             return False
         time.sleep(0.001)
     return True
+
+
+def _any_in_driver(threads: Iterable[_Thread]) -> bool:
+    """Whether the driver parked any of these threads, as it does in a blocking synchronize. The
+    driver's own thread wakes such a thread, possibly after `drain` has returned.
+
+    An address in the driver's code near the top of a stack is taken for a return address.
+    """
+    lines = rb"^(\w+)-(\w+) ..x. .*/" + _DRIVER
+    found = re.findall(lines, Path("/proc/self/maps").read_bytes(), re.MULTILINE)
+    code = [range(int(start, 16), int(end, 16)) for start, end in found]
+    try:
+        with open("/proc/self/mem", "rb", buffering=0) as memory:
+            tops = [os.pread(memory.fileno(), _TOP_OF_STACK, int(t.call[-2], 16)) for t in threads]
+    except OSError:  # a thread has ended, so it was not parked for good
+        return True
+    return any(word in part for part in code for top in tops for word in memoryview(top).cast("Q"))
 
 
 def _read_all(ignored: set[int]) -> dict[int, _Thread]:

@@ -150,6 +150,15 @@ def test_a_thread_that_the_gpus_work_wakes_is_noticed():
         assert not _threads.is_alone(drain)
 
 
+def test_a_thread_that_the_driver_has_parked_may_be_copying(monkeypatch):
+    semaphore = (ctypes.c_long * 8)()
+    libc.sem_init(semaphore, 0, 0)
+    with unlisted_thread(lambda: libc.sem_wait(semaphore), lambda: libc.sem_post(semaphore)):
+        assert _threads.is_alone(int)
+        monkeypatch.setattr(_threads, "_DRIVER", rb"(?:libffi|_ctypes)")  # sem_wait's caller
+        assert not _threads.is_alone(int)
+
+
 def test_a_thread_that_the_kernel_does_not_describe_may_be_copying(monkeypatch):
     monkeypatch.setattr(_threads, "GRACE", 0.01)
     monkeypatch.setattr(_threads, "_numbers", lambda: {1 << 30})
@@ -447,6 +456,23 @@ def test_copies_survive_if_the_gpu_wakes_their_thread(reg, waker):
             with copying(pool[0], start):
                 reg.acquire(pool[1]).release()
                 assert identity(held) == before
+
+
+@pytest.mark.gpu
+def test_touching_leases_join_beside_torchs_idle_gpu_workers():
+    pytest.importorskip("torch")
+    out = run_python("""
+import torch
+from registry import Registry
+from registry.registrars import GpuHost
+
+weights = torch.ones(64, 64, device="cuda", requires_grad=True)
+(weights @ weights).sum().backward()
+pool = torch.arange(1 << 22)
+with Registry(GpuHost()) as reg, reg.acquire(pool[:1000]), reg.acquire(pool[1000:]):
+    print(pool.cuda().cpu().equal(pool))
+""")
+    assert out.strip() == "True"
 
 
 @pytest.mark.gpu
