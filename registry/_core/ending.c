@@ -194,13 +194,29 @@ static void put_smallest_first(rg_chain *chain)
     free(all);
 }
 
+/* The regions that the call asked to end go first, unless an incidental one may lie inside them and
+ * the registrar would wait for it (see put_smallest_first). */
+static rg_chain *next_chain(const rg_registry *registry, rg_call *call)
+{
+    if (!call->asked.first)
+        return &call->incidental;
+    const rg_region *other = call->incidental.first;
+    bool may_be_inside = other && other->nbytes < call->asked.last->nbytes;
+    return may_be_inside && rg_affects_copies(registry) ? &call->incidental : &call->asked;
+}
+
 static void end_claimed(rg_registry *registry, rg_call *call)
 {
     bool may = rg_may_call_here(registry) || mt_load(registry->closed);
     bool entered = may && rg_enter(registry, call);
     if (may && !entered && call->asked.first)
         rg_fail(call, 0, MT_EXITING);
-    if (rg_affects_copies(registry)) {
+    if (entered && rg_affects_copies(registry)) {
+        if (mt_load(registry->has_dead)) { /* a dead region may lie inside a claimed one */
+            rg_lock(registry);
+            rg_claim_dead(registry, &call->incidental);
+            rg_unlock(registry);
+        }
         put_smallest_first(&call->asked);
         put_smallest_first(&call->incidental);
     }
@@ -210,7 +226,7 @@ static void end_claimed(rg_registry *registry, rg_call *call)
         rg_unclaim(&call->incidental);
     }
     while (call->asked.first || call->incidental.first) {
-        end_next(registry, call->asked.first ? &call->asked : &call->incidental, call);
+        end_next(registry, next_chain(registry, call), call);
         /* A finalizer may have run during the call to the registrar, and released a lease. It
          * cannot deregister the region itself, so it leaves the region dead. */
         if (mt_load(registry->has_dead))

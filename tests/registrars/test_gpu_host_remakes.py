@@ -358,6 +358,18 @@ def test_nested_leases_that_end_together_do_not_wait(
         assert not is_pinned(part(0, 8)[0])
 
 
+@pytest.mark.parametrize("dropped", [0, 1])
+def test_a_release_does_not_wait_for_a_garbage_collected_lease(
+    reg, other_thread, impatient, caplog, dropped
+):
+    _memory, part = mapped_pool("address")
+    leases = [reg.acquire(*part(0, 8)), reg.acquire(*part(0, 2))]
+    with pytest.warns(ResourceWarning):
+        del leases[dropped]
+    leases[0].release()
+    assert not is_pinned(part(0, 8)[0]) and not caplog.text
+
+
 def test_a_batch_may_list_a_row_before_the_row_that_contains_it(reg, other_thread, impatient):
     _memory, part = mapped_pool("numpy")
     with reg.acquire_many([*part(0, 2), *part(0, 8)]) as (inner, outer):
