@@ -190,7 +190,7 @@ class Pins:
     def _may_remake(self, device: int) -> bool:
         try:
             return _threads.is_alone(lambda: self._drain(device))
-        except (DriverError, MemoryError):  # the GPU's queued work may yet wake a thread
+        except (DriverError, MemoryError, OSError):  # draining failed, or /proc cannot be read
             return False
 
     def _drain(self, device: int) -> None:

@@ -6,6 +6,7 @@ import ctypes
 import itertools
 import mmap
 import os
+import resource
 import threading
 import time
 from concurrent.futures import wait
@@ -312,6 +313,20 @@ def test_a_driver_that_cannot_pin_a_spare_page_fails_no_release(reg):
     with waiting_for("a lock"), first, standin.failing("cuMemHostRegister", api.OUT_OF_MEMORY):
         second.release()
         assert is_pinned(first.address)
+
+
+@pytest.mark.standin
+def test_running_out_of_file_descriptors_fails_no_release(reg):
+    pool = np.ones(40_000, np.uint8)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with reg.acquire(pool[:20_000]):
+        second = reg.acquire(pool[20_000:])
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+        try:
+            second.release()
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert not is_pinned(second.address) and not reg._registrar._pins.live
 
 
 @pytest.mark.standin
