@@ -294,7 +294,7 @@ def _groups(members: list[Pin]) -> list[list[Pin]]:
     groups: list[list[Pin]] = []
     end = -1
     for pin in sorted(members, key=lambda pin: pin.address):
-        joins = pin.address == end and _may_join(pin, groups[-1][-1])
+        joins = pin.address == end and any(_may_join(pin, each) for each in reversed(groups[-1]))
         if pin.address >= end and not joins:
             groups.append([])
         groups[-1].append(pin)

@@ -409,6 +409,13 @@ def test_leases_on_an_allocators_array_end_in_any_order(reg, other_thread, impat
     assert not is_pinned(row.address)
 
 
+def test_a_bare_address_inside_one_part_does_not_stop_two_parts_joining(reg):
+    pool = np.ones(40_000, np.uint8)
+    bare = reg.acquire(pool.ctypes.data + 10, 10)
+    with bare, reg.acquire(pool[:20_000]), reg.acquire(pool[20_000:]):
+        assert through_the_gpu(pool.ctypes.data, pool.nbytes) == pool.tobytes()
+
+
 def test_which_arrays_an_allocator_owns(tmp_path):
     torch = pytest.importorskip("torch")
     memory = mmap.mmap(-1, PAGE)
