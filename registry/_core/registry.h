@@ -136,7 +136,7 @@ typedef struct rg_region {
     rg_origin origin;
 } rg_region;
 
-#define RG_WHOLE_ONLY 64   /* it serves no request for a part of it: see rg_affects_copies */
+#define RG_WHOLE_ONLY 64   /* serves only requests for all its bytes: see rg_affects_copies */
 #define RG_HAS_STREAMS 128 /* the memory is a GPU's, so work on it may be queued */
 
 /* For plain fields that a hit reads while another thread may be reusing the slot. */

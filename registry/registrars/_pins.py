@@ -81,7 +81,7 @@ class Run:
         return inside and (self.writable or not pin.writes) and not self.is_stale
 
     def admit(self, pin: Pin) -> None:
-        # An earlier deregistration's error does not speak for this member, so cut its bytes out.
+        # Cut this member's bytes out of `leaving`, so that its own deregistration waits or raises.
         start, end = pin.span
         below = [(low, min(high, start)) for low, high in self.leaving if low < start]
         self.leaving = below + [(max(low, end), high) for low, high in self.leaving if end < high]

@@ -40,7 +40,8 @@ class _Thread(NamedTuple):
 
 
 _restless: set[int] = set()
-"""Threads that ran throughout their grace, such as a transport's poller. They get no second one."""
+"""Threads that ran throughout their grace, such as a transport's poller. They get no second one
+until they have been seen parked."""
 
 
 def is_alone(drain: Callable[[], None]) -> bool:
