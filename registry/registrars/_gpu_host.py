@@ -9,7 +9,7 @@ from memtype import Cache, MemInfo, UnavailableError
 from memtype.support import GpuName, Pinning, pinning_vendors, readonly, vendor
 from registry import Access, RegistrationError, Registry
 from registry.registrars._copies import watch_for_copies
-from registry.registrars._locking import locked, locked_or_postponed
+from registry.registrars._locking import locked, locked_or_postponed, postpone
 from registry.registrars._pins import Pin, Pins, Run
 from registry.registrars._shared import CPU_TYPES
 
@@ -91,13 +91,15 @@ class GpuHost:
     def deregister(self, *handles: Pin) -> None:
         pins = self._pins
         try:
-            untrimmed = locked_or_postponed(pins.lock, pins.remove, handles)
+            if postpone(self.deregister, *handles):  # all of it, so that it still waits or warns
+                return
+            untrimmed = locked(pins.lock, pins.remove, handles)
         finally:
             # Finish the removal if a signal handler interrupted it. If a pin stayed and its address
             # were reused, copies would read the old pages.
             if not pins.live.isdisjoint(handles):
                 locked_or_postponed(pins.lock, pins.finish_removing, handles)
-        for run in untrimmed or ():
+        for run in untrimmed:
             if self._retry(partial(pins.trim, run)):
                 raise RegistrationError(
                     f"The {run.end - run.start} bytes at {run.start:#x} stay pinned until the "

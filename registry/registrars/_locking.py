@@ -9,6 +9,7 @@ same way.
 import logging
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from registry import RegistrationError
@@ -17,7 +18,7 @@ T = TypeVar("T")
 
 
 class _Thread(threading.local):
-    postponed: list[tuple[Any, ...]] | None = None
+    postponed: list[Callable[[], object]] | None = None
     """The calls to make once this thread leaves `locked`. None if the thread is not in `locked`."""
 
 
@@ -46,16 +47,20 @@ def locked(lock: Any, work: Callable[..., T], *arguments: Any) -> T:
             _thread.postponed = None
         for call in postponed:
             try:
-                locked(*call)
+                call()
             except Exception:  # the postponed call's caller has returned, so nobody can catch this
                 logging.getLogger("memtype").warning("A deregistration failed.", exc_info=True)
 
 
-def locked_or_postponed(lock: Any, work: Callable[..., T], *arguments: Any) -> T | None:
-    """Like `locked`, but a nested call returns None, and postpones `work` until the outer `locked`
-    ends.
-    """
+def postpone(work: Callable[..., object], *arguments: Any) -> bool:
+    """If this thread is inside `locked`, calls `work` once that ends. Otherwise returns False."""
     if _thread.postponed is None:
-        return locked(lock, work, *arguments)
-    _thread.postponed.append((lock, work, *arguments))
-    return None
+        return False
+    _thread.postponed.append(partial(work, *arguments))
+    return True
+
+
+def locked_or_postponed(lock: Any, work: Callable[[T], object], handle: T) -> None:
+    """Like `locked`, but a nested call postpones `work` until the outer `locked` ends."""
+    if not postpone(locked, lock, work, handle):
+        locked(lock, work, handle)

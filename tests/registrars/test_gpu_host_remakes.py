@@ -20,6 +20,7 @@ from memtype._vendors.cuda.api import call
 from memtype.heap import Heap
 from registry import Access, RegistrationError, Registry, _owners
 from registry.registrars import GpuHost, _gpu_host, _threads
+from registry.registrars._locking import locked
 from tests.fakes import FakeRegistrar
 from tests.helpers import PAGE, libc, run_python
 from tests.registrars.gpu import allocated, identity, is_pinned, through_the_gpu
@@ -295,6 +296,14 @@ def test_a_release_that_has_raised_does_not_answer_for_later_leases(reg, other_t
         later = reg.acquire(*part(4, 6))
         with pytest.raises(RegistrationError, match="stay pinned"):
             later.release()
+
+
+def test_a_postponed_release_that_cannot_unpin_warns(reg, other_thread, impatient, caplog):
+    _memory, part = mapped_pool("address")
+    outer = reg.acquire(*part(0, 8))
+    with reg.acquire(*part(0, 2)):
+        locked(threading.Lock(), outer.release)  # as a finalizer does inside another registrar
+        assert "stay pinned" in caplog.text
 
 
 def test_a_kept_pin_answers_for_all_its_bytes(reg, other_thread, impatient):
