@@ -12,7 +12,7 @@ from memtype._buffers.description import (
     loaded_class,
     located_bounds,
 )
-from memtype._buffers.protocols import describe, from_buffer
+from memtype._buffers.protocols import describe, followed, from_buffer
 
 _owns_data = operator.attrgetter("flags.owndata")
 
@@ -48,7 +48,8 @@ def _describe(array: Any) -> Description:
 
 
 def _describe_masked(array: Any) -> Description:
-    found, masks = _describe(array), sys.modules["numpy.ma"]
+    # The array is followed, because its elements can be masked at any time.
+    found, masks = followed(_describe(array), array), sys.modules["numpy.ma"]
     mask = masks.getmask(array)
     if found.caveat or not (masks.flatten_mask(mask) if mask.dtype.names else mask).any():
         return found

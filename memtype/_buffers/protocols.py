@@ -134,7 +134,7 @@ def describe(buffer: Any) -> Description:
         return _from_opencl(buffer)
     try:
         found = from_buffer(buffer)
-        return _followed(found, buffer) if _exports_in_python(type(buffer)) else found
+        return followed(found, buffer) if _exports_in_python(type(buffer)) else found
     except (BufferError, TypeError, ValueError) as error:
         if hasattr(buffer, "__dlpack__"):
             return _from_dlpack(buffer)
@@ -153,7 +153,8 @@ def from_buffer(buffer: object) -> Description:
     )
 
 
-def _followed(found: Description, buffer: object) -> Description:
+def followed(found: Description, buffer: object) -> Description:
+    """Makes a lease describe `buffer` again whenever it is asked if it is valid."""
     return found._replace(owner=(found.owner, buffer), flags=found.flags | Flag.CAN_MOVE)
 
 
@@ -183,7 +184,7 @@ def _from_dlpack(buffer: Any) -> Description:
         work=functools.partial(_dlpack_work, buffer) if on_gpu else None,
         place=devices.dlpack_place(buffer, device_type, device),
     )
-    return _followed(found, buffer)
+    return followed(found, buffer)
 
 
 def _dlpack_work(buffer: Any, backend: str | None, device: int) -> Work:
@@ -207,7 +208,7 @@ def _from_opencl(buffer: Any) -> Description:
     layout = memory.svm_ptr + buffer.offset, buffer.dtype.itemsize, buffer.shape, buffer.strides
     events = list(buffer.events)
     work = (lambda *_: waiting.opencl_events(events)) if events else None
-    return _followed(Description(*layout, owner=memory, dtype=buffer.dtype, work=work), buffer)
+    return followed(Description(*layout, owner=memory, dtype=buffer.dtype, work=work), buffer)
 
 
 def _from_interface(buffer: object, interface: Any, name: str) -> Description:
@@ -252,7 +253,7 @@ def _parse(buffer: object, interface: Any, name: str) -> Description:
         address = whole_number((address or 0) + offset * unit * (name == _SYCL), "the address")
         layout = address, itemsize, shape, strides
         found = Description(*layout, bool(readonly), buffer, dtype=typestr, caveat=caveat)
-        return _followed(found, buffer)
+        return followed(found, buffer)
     # numpy's interface may give a buffer in place of an address, as Pillow's does.
     inner = from_buffer(buffer if data is None else data)
     start, nbytes, flags = _core.measure(inner)
@@ -263,7 +264,7 @@ def _parse(buffer: object, interface: Any, name: str) -> Description:
     found = found._replace(dtype=typestr, caveat=caveat or inner.caveat)
     # Pillow makes a new bytes object on each access. So a lease must not check the address of such
     # data again: the memory would always seem to have moved.
-    return found if isinstance(data, bytes) else _followed(found, buffer)
+    return found if isinstance(data, bytes) else followed(found, buffer)
 
 
 def _itemsize(typestr: str) -> int:

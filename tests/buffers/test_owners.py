@@ -7,6 +7,7 @@ import mmap
 import sys
 import textwrap
 import types
+import warnings
 import weakref
 
 import numpy as np
@@ -16,7 +17,7 @@ import memtype
 from memtype import support
 from memtype._vendors.cuda import api
 from memtype.heap import Heap
-from registry import Access, Registry, _owners
+from registry import Access, RegistrationError, Registry, _owners
 from registry.registrars import GpuHost
 from tests.buffers.random_arrays import OnlyDLPack
 from tests.buffers.sending import Accepting
@@ -79,6 +80,10 @@ def shrink(array):
     array.resize(4, refcheck=False)
 
 
+def unpickle_into(array):
+    array.__setstate__(array.__reduce__()[2])
+
+
 def itself(owner):
     return owner
 
@@ -97,6 +102,7 @@ WAYS = {
         lambda t: t.share_memory_(),
     ),
     "numpy": (lambda: np.ones(512), itself, shrink),
+    "numpy, unpickled into": (lambda: np.ones(512), itself, unpickle_into),
     "numpy, emptied": (
         lambda: np.ones(512),
         lambda a: a[8:],
@@ -169,10 +175,54 @@ def test_an_owner_that_gives_its_memory_up(reg, way):
     owner = make()
     view = cut(owner)
     leases = [reg.acquire(view), reg.acquire(view), reg.acquire_many([view])[0]]
-    leases.append(reg.acquire_many(memtype.segments(view))[0])
+    leases.append(reg.acquire_many(pieces := memtype.segments(view))[0])
     assert [lease.valid for lease in leases] == [True] * 4
     give_up(owner)
     assert [lease.valid for lease in leases] == [False] * 4
+    with pytest.raises(ValueError, match="segments again"):
+        reg.acquire_many(pieces)
+
+
+def square():
+    return tensor().view(32, 32).cfloat()
+
+
+def assign(name, value):
+    def change(array):
+        with warnings.catch_warnings(action="ignore"):  # numpy deprecates assigning strides
+            setattr(array, name, value(array))
+
+    return change
+
+
+# The object keeps its bytes, which stop being its values in C order.
+REREAD = {
+    "t_": (square, lambda t: t.t_()),
+    "gaps": (square, lambda t: t.as_strided_((2,), (1023,))),
+    "conjugate": (square, assign("data", lambda t: t.data.conj())),
+    "strides": (lambda: np.ones((8, 8)), assign("strides", lambda a: a.strides[::-1])),
+    "broadcast": (lambda: np.ones((8, 8)), assign("strides", lambda a: (0, 8))),
+    "mask": (lambda: np.ma.ones(8), assign("mask", lambda a: True)),
+}
+
+
+@pytest.mark.parametrize("way", REREAD)
+def test_a_buffer_that_would_now_be_refused_is_not_valid(reg, way):
+    make, change = REREAD[way]
+    array, read = make(), Access.REMOTE_READ
+    pieces = memtype.segments(array)
+    published = reg.publish_many([array], access=read)
+    in_c_order = [reg.acquire(array), reg.acquire_many([array])[0], reg.acquire_many(pieces)]
+    in_any_order = [reg.publish(array, access=read), reg.acquire_many({"w": array})]
+    assert all(each.valid for each in (published, *in_c_order, *in_any_order))
+    change(array)
+    assert not any(each.valid for each in (published, *in_c_order))
+    assert [each.valid for each in in_any_order] == [way in ("t_", "strides")] * 2
+    with published, pytest.raises(RegistrationError, match="span=True"):
+        published.refresh()
+    with pytest.raises(ValueError, match="segments again"):
+        reg.acquire_many(pieces)
+    assert reg.acquire(array, span=True).valid
 
 
 @pytest.mark.parametrize("length", [0, 512])

@@ -9,7 +9,7 @@
 typedef struct mt_buffer_services {
     int (*read)(PyObject *object, mt_buffer *out);
     bool (*whole)(PyObject *owner, mt_range *out);
-    int (*in_place)(PyObject *owner, uint64_t address, uint64_t nbytes, bool is_part);
+    int (*in_place)(PyObject *owner, mt_range bytes, unsigned refused, bool is_part);
     const mt_buffer *(*segments_source)(PyObject *object);
     int (*wait)(mt_waiter *waiter, const mt_buffer *buffer, uint32_t kind);
 } mt_buffer_services;

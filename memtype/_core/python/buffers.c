@@ -277,49 +277,62 @@ bool mt_buffer_whole(PyObject *owner, mt_range *out)
     return read && out->size != MT_ANYWHERE.size;
 }
 
+static bool is_as_leased(const mt_array *now, mt_range bytes, unsigned refused, bool is_part)
+{
+    mt_range span = {now->buffer.view.address, now->buffer.view.nbytes};
+    return (!bytes.size || mt_contains(span, bytes.start, bytes.size)) &&
+           (is_part || span.size == bytes.size) &&
+           !((now->buffer.flags | mt_layout_flags(&now->layout, span.size)) & refused);
+}
+
 /* mt_buffer_in_place for an owner that is a pair. An object that can no longer be read gives 0, as
  * if it had moved. */
-static int points_at(PyObject *object, PyObject *storage, mt_range bytes, bool is_part)
+static int points_at(PyObject *owner, mt_range bytes, unsigned refused, bool is_part)
 {
     mt_array now;
+    PyObject *object = mt_followed(owner);
     mt_route route = route_of(object);
-    if (!mt_read_torch_again(object, &route, storage, &now) &&
-        !(mt_may_ask_python() && mt_array_read(object, MT_NEED_SPAN, &now)))
+    now.buffer.flags = 0;
+    if (mt_read_torch_again(object, &route, mt_exporter(owner), &now))
+        return is_as_leased(&now, bytes, refused, is_part);
+    if (!mt_may_ask_python() || !mt_array_read(object, MT_NEED_OWNER, &now))
         return mt_may_ask_python() ? 0 : -1;
-    mt_range span = {now.buffer.view.address, now.buffer.view.nbytes};
-    return (!bytes.size || mt_contains(span, bytes.start, bytes.size)) &&
-           (is_part || span.size == bytes.size);
+    bool is_same = is_as_leased(&now, bytes, refused, is_part);
+    Py_DECREF(now.buffer.view.owner);
+    return is_same;
 }
 
-/* realloc can grow an array where it stands. False may come with an exception. */
-static bool has_grown(PyObject *object, uint64_t address, uint64_t nbytes)
+/* Whether an object that is its own owner has changed. False may come with an exception. */
+static bool has_changed(PyObject *object, mt_range bytes, unsigned refused, bool is_part)
 {
-    mt_range now;
-    return mt_span_of(object, &now.start, &now.size) && now.size > nbytes &&
-           (now.start == address || !nbytes);
+    /* A numpy array can be given other strides, and by __setstate__ other memory. */
+    if (route_of(object).read == read_numpy) {
+        mt_array now;
+        now.buffer.flags = 0;
+        return mt_read_ndarray(object, MT_ANYWHERE, MT_NEED_SPAN, &now) &&
+               !is_as_leased(&now, bytes, refused, is_part);
+    }
+    mt_range now; /* realloc can grow an object where it stands */
+    return !is_part && mt_span_of(object, &now.start, &now.size) && now.size > bytes.size &&
+           (now.start == bytes.start || !bytes.size);
 }
 
-int mt_buffer_in_place(PyObject *owner, uint64_t address, uint64_t nbytes, bool is_part)
+int mt_buffer_in_place(PyObject *owner, mt_range bytes, unsigned refused, bool is_part)
 {
     if (mt_followed(owner))
-        return points_at(mt_followed(owner), mt_exporter(owner), (mt_range){address, nbytes},
-                         is_part);
-    mt_range owned;
+        return points_at(owner, bytes, refused, is_part);
     owner = mt_exporter(owner);
-    bool is_known = mt_buffer_whole(owner, &owned);
-    if (is_known && owned.start == address && owned.size == nbytes)
-        return 1;
-    if (!mt_may_ask_python())
-        return -1;
-    if (!is_part && has_grown(owner, address, nbytes))
+    if (has_changed(owner, bytes, refused, is_part))
         return 0;
     if (!mt_may_ask_python())
         return -1;
-    if (!nbytes || (is_known && mt_contains(owned, address, nbytes)))
+    mt_range owned;
+    if (!bytes.size ||
+        (mt_buffer_whole(owner, &owned) && mt_contains(owned, bytes.start, bytes.size)))
         return 1;
-    PyObject *function = mt_provided("in_place");
+    PyObject *function = mt_may_ask_python() ? mt_provided("in_place") : NULL;
     PyObject *result =
-        function ? PyObject_CallFunction(function, "Okk", owner, address, nbytes) : NULL;
+        function ? PyObject_CallFunction(function, "Okk", owner, bytes.start, bytes.size) : NULL;
     Py_XDECREF(function);
     return result ? mt_take_is(result, Py_True) : -1;
 }

@@ -51,9 +51,9 @@ bool mt_buffer_whole(PyObject *owner, mt_range *out);
 
 /* Given the view.owner of an MT_CAN_MOVE buffer, returns 1 if the object still has the given bytes,
  * 0 if not, and -1 on an error. `is_part` says that those bytes were only part of the object. If it
- * is false, an object that has grown gives 0 too. The call may run Python
- * code. */
-int mt_buffer_in_place(PyObject *owner, uint64_t address, uint64_t nbytes, bool is_part);
+ * is false, an object that has grown gives 0 too. So does one that now has a flag in `refused`, as
+ * after a transpose in place. The call may run Python code. */
+int mt_buffer_in_place(PyObject *owner, mt_range bytes, unsigned refused, bool is_part);
 
 /* If `object` is a result of memtype.segments, returns the buffer that it describes. The pointer is
  * valid while `object` is held. Otherwise returns NULL, with no exception set. */

@@ -146,7 +146,7 @@ bool mt_read_torch(PyObject *object, const mt_route *route, mt_need need, mt_arr
 bool mt_read_torch_again(PyObject *object, const mt_route *route, PyObject *storage, mt_array *out)
 {
     return route->read == mt_read_torch && mt_is_torch_storage(storage) &&
-           read_in(storage, object, route, MT_NEED_SPAN, out);
+           has_no_lazy_bits(object) && read_in(storage, object, route, MT_NEED_SPAN, out);
 }
 
 /* numpy.from_dlpack(tensor) keeps only the tensor's export, and torch has no call that leads from

@@ -88,6 +88,7 @@ static PyObject *lease_for(Base *base, rg_wanted *wanted, const rg_options *opti
     if (!lease)
         return NULL;
     lease->can_move = wanted->buffer.flags & MT_CAN_MOVE;
+    lease->refused = wanted->refused;
     return after_work(lease, wanted->object ? &wanted->buffer : NULL, options->wait, way);
 }
 

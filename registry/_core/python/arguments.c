@@ -89,6 +89,7 @@ bool rg_apply(Base *base, rg_wanted *wanted, const rg_options *options)
     if (!buffer->view.nbytes)
         return true;
     unsigned refused = options->any_order ? MT_NOT_DENSE_VALUES : MT_NOT_IN_C_ORDER;
+    wanted->refused = buffer->flags & refused ? 0 : (uint8_t)refused;
     if (mt_unlikely(buffer->flags & refused) && !check_layout(wanted, options))
         return false;
     if (options->hint == Py_None || rg_cache->unchecked_hint(base->registry->cache, options->hint))

@@ -75,6 +75,19 @@ static bool fill_from_table(Batch *self, const Py_buffer *table, const rg_option
     return true;
 }
 
+/* Makes the batch hold the buffer that its rows are segments of. */
+static bool take_source(Batch *self, const mt_buffer *source)
+{
+    self->source.buffer = *source;
+    self->source.refused = MT_NOT_IN_C_ORDER & ~source->flags;
+    Py_XINCREF(source->view.owner);
+    int in_place = rg_is_in_place(&self->source);
+    if (!in_place)
+        PyErr_Format(PyExc_ValueError, "the buffer has been moved, resized or transposed since "
+                                       "these segments were listed: call memtype.segments again");
+    return in_place > 0;
+}
+
 /* Reads the rows of an N x 2 array of 64-bit integers. For any other object it returns NULL with no
  * exception. */
 static Batch *read_table(Base *base, PyObject *array, const rg_options *options)
@@ -95,10 +108,8 @@ static Batch *read_table(Base *base, PyObject *array, const rg_options *options)
     PyBuffer_Release(&table);
     if (self)
         self->source.needs = wanted.needs;
-    if (self && source) {
-        self->source.buffer = *source;
-        Py_XINCREF(source->view.owner);
-    }
+    if (self && source && !take_source(self, source))
+        Py_CLEAR(self);
     return self;
 }
 

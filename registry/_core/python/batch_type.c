@@ -71,6 +71,7 @@ static PyObject *batch_item(Batch *self, Py_ssize_t i)
         group->held -= group->region != NULL;
         lease->owner = Py_XNewRef(buffer->view.owner);
         lease->can_move = buffer->flags & MT_CAN_MOVE;
+        lease->refused = rg_wanted_for(self, (size_t)i)->refused;
         lease->is_segment = !self->wanted;
     }
     self->leases[i] = Py_NewRef((PyObject *)lease);
@@ -173,13 +174,14 @@ static bool is_group_valid(Batch *self, Group *group, rg_region *whole[REMEMBERE
     return true;
 }
 
-static int is_in_place(const mt_buffer *buffer)
+int rg_is_in_place(const rg_wanted *wanted)
 {
+    const mt_buffer *buffer = &wanted->buffer;
     if (!(buffer->flags & MT_CAN_MOVE) || !buffer->view.owner)
         return 1;
     PyObject *owner = Py_NewRef(buffer->view.owner);
-    int in_place =
-        rg_cache->buffers->in_place(owner, buffer->view.address, buffer->view.nbytes, false);
+    mt_range bytes = {buffer->view.address, buffer->view.nbytes};
+    int in_place = rg_cache->buffers->in_place(owner, bytes, wanted->refused, false);
     Py_DECREF(owner);
     return in_place;
 }
@@ -188,7 +190,7 @@ static PyObject *batch_valid(Batch *self, PyObject *Py_UNUSED(unused))
 {
     int valid = !self->released && !self->moved && !rg_is_inherited(self->base->registry);
     for (size_t i = 0; valid > 0 && i < (self->wanted ? self->count : 1); i++)
-        self->moved |= !(valid = is_in_place(&rg_wanted_for(self, i)->buffer));
+        self->moved |= !(valid = rg_is_in_place(rg_wanted_for(self, i)));
     rg_region *whole[REMEMBERED] = {0};
     EACH_GROUP(group, self)
         valid = valid > 0 ? is_group_valid(self, group, whole) : valid;

@@ -37,6 +37,7 @@ typedef struct {
 /* Makes a batch with no groups, whose rows are not yet set. */
 Batch *rg_new_batch(Base *base, size_t count);
 PyObject *rg_batch_exit(PyObject *batch, PyObject *unused);
+int rg_is_in_place(const rg_wanted *wanted); /* as mt_buffer_in_place */
 
 mt_inline rg_wanted *rg_wanted_for(Batch *self, size_t row)
 {

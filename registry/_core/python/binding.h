@@ -72,7 +72,7 @@ typedef struct {
     rg_region *region; /* NULL for an empty row of a batch, and once released */
     PyObject *owner;
     uint64_t address, nbytes;
-    uint8_t role;
+    uint8_t role, refused; /* `refused` is as in rg_wanted */
     bool held, released_by_batch;
     bool can_move, moved; /* whether the owner can replace its memory, and whether it has done so */
     bool is_segment;      /* the lease covers only part of its owner's bytes */
@@ -128,6 +128,7 @@ typedef struct {
     mt_buffer buffer; /* its view.owner is a new reference, or NULL */
     PyObject *object; /* borrowed; NULL for a bare address */
     unsigned needs;
+    uint8_t refused; /* the buffer stops being valid if it gains one of these mt_buffer.flags */
 } rg_wanted;
 
 typedef struct {
