@@ -1,5 +1,6 @@
 """pyarrow's buffers, and those of its arrays whose values lie in one buffer."""
 
+import math
 import sys
 from typing import Any
 
@@ -67,8 +68,25 @@ def _describe_array(array: Any) -> Description:
         return Description(0, 0, (0,), None, True, array, dtype=values.type, place=ON_HOST)
     buffer, width = values.buffers()[1], values.type.byte_width
     address = buffer.address + values.offset * width
-    found = Description(address, width, (len(values),), None, True, array, dtype=values.type)
-    return _checked(found, buffer)
+    shape, strides = _row_layout(array.type, width)
+    layout = (len(array), *shape), (width * math.prod(shape), *strides)
+    return _checked(Description(address, width, *layout, True, array, dtype=values.type), buffer)
+
+
+def _row_layout(kind: Any, width: int) -> tuple[list[int], list[int]]:
+    """The shape and strides of one element of an array whose values are `width` bytes wide."""
+    pyarrow = sys.modules["pyarrow"]
+    if getattr(kind, "extension_name", None) == "arrow.fixed_shape_tensor":
+        shape, order = kind.shape, kind.permutation or range(len(kind.shape))
+    elif isinstance(kind, pyarrow.BaseExtensionType):
+        return _row_layout(kind.storage_type, width)
+    elif pyarrow.types.is_fixed_size_list(kind):
+        shape, order = [kind.list_size], [0]
+    else:
+        return [], []
+    inner, inner_strides = _row_layout(kind.value_type, width)
+    strides = [width * math.prod(shape[axis + 1 :] + inner) for axis in order]
+    return [shape[axis] for axis in order] + inner, strides + inner_strides
 
 
 def _flat_values(array: Any) -> Any:

@@ -8,6 +8,7 @@ donation fail, so the lease holds none, and donation ends the lease.
 import contextlib
 import functools
 import operator
+import re
 from typing import Any
 
 from memtype._buffers import devices
@@ -70,12 +71,14 @@ def _describe(array: Any) -> Description:
         return Description(0, 0, array.shape, None, True, array, dtype=array.dtype, place=place)
     found = Description(array.unsafe_buffer_pointer(), *_layout(array), True, array, Flag.CAN_MOVE)
     is_packed = found.shape != array.shape
+    # The shape of packed elements goes in their dtype, so that a manifest still compares it.
+    dtype = f"{array.dtype}{list(array.shape)}" if is_packed else array.dtype
     if is_packed and array.ndim > 1 and list(_major_to_minor(array)) != list(range(array.ndim)):
         found = found._replace(caveat=_PACKED_AND_PERMUTED)
     exports: list[object] = []
     done = functools.partial(_is_computed, array, exports)
     work = None if done() else lambda *_: done
-    return found._replace(owner=(exports, array), dtype=array.dtype, work=work)
+    return found._replace(owner=(exports, array), dtype=dtype, work=work)
 
 
 def _is_computed(array: Any, exports: list[object]) -> bool:
@@ -97,7 +100,9 @@ def _layout(array: Any) -> tuple[int, tuple[int, ...], tuple[int, ...] | None]:
     """The item size, shape and strides."""
     nbytes, itemsize, shape = array.on_device_size_in_bytes(), array.dtype.itemsize, array.shape
     # If several elements share a byte, they have no addresses of their own, so describe plain
-    # bytes.
+    # bytes. On the CPU, JAX packs them too, but reports a byte for each.
+    if bits := re.match(r"(?:u?int|float)([124])(?!\d)", array.dtype.name):
+        nbytes = -(-array.size * int(bits[1]) // 8) if nbytes == array.size else nbytes
     if nbytes != array.size * itemsize:
         return 1, (nbytes,), None
     if len(shape) < 2:

@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 from memtype._buffers.description import (
+    GONE,
     HOLDS_OBJECTS,
     Bounds,
     Description,
@@ -32,9 +33,13 @@ def handler(kind: type) -> Handler | None:
 def _base(array: Any) -> object:
     """The object that the array is a view of, or None.
 
-    A write-back copy has a `base` too, but it owns its data, so it is not a view.
+    A write-back copy has a `base` too, but it owns its data, so it is not a view. Nor is an array
+    that starts outside a `bytes` base, which an extension has only asked it to keep alive.
     """
     base = array.base
+    if type(base) is bytes:
+        start, end = located_bounds(base) or GONE
+        return base if start <= from_buffer(array).address < end else None
     return None if base is None or array.flags.owndata else base
 
 

@@ -6,10 +6,12 @@ unless a DLPack producer refuses `stream=-1`.
 """
 
 import functools
+import gc
+import io
 import operator
 import sys
 import types
-from typing import Any
+from typing import Any, NamedTuple
 
 from memtype import _core
 from memtype._arguments import whole_number
@@ -39,18 +41,23 @@ _MASKED = "its array interface has a mask, which is stored elsewhere. Send the m
 def handler(kind: type) -> Handler:
     if _is_scalar(kind):
         return Handler(None, _refuse)
+    if (kind.__module__, kind.__name__) == ("memtype._core", "Segments"):
+        return Handler(None, _refuse_segments)
     if hasattr(kind, _SYCL):
         return Handler(None, describe)
     if hasattr(kind, _CUDA) or hasattr(kind, "svm_ptr") or _exports_in_python(kind):
         return Handler("python", describe)
-    if kind is bytes:
-        return Handler("fixed export", from_buffer, bounds=located_bounds, is_allocated=_is_no_map)
-    if kind in (bytearray, loaded_class("mmap", "mmap"), loaded_class("array", "array")):
-        # The memory of these types can move under a view, because np.ndarray(buffer=...) and
-        # np.memmap do not hold the buffer export that would prevent a resize or a close.
+    mapping, array = loaded_class("mmap", "mmap"), loaded_class("array", "array")
+    if kind is bytes or issubclass(kind, (bytearray, mapping, array)):
+        # A view can lose this memory, because np.ndarray(buffer=...) and np.memmap do not hold the
+        # buffer export that would prevent a resize or a close. An unpickled array can lose bytes.
         return Handler(
             "fixed export", from_buffer, None, _bounds_until_closed, "always", _is_no_map
         )
+    if kind.__name__ == "_BytesIOBuffer":  # it crashes if it is read once its BytesIO is closed
+        return Handler(None, from_buffer, parent=lambda each: gc.get_referents(each)[-1])
+    if issubclass(kind, io.BytesIO):
+        return Handler(None, describe, bounds=_bytes_io_bounds, moves="always")
     if kind is memoryview:
         return Handler("export", from_buffer, parent=operator.attrgetter("obj"))
     if kind is type(_core.API):  # a capsule, such as the base that numpy.from_dlpack gives
@@ -85,6 +92,10 @@ def _is_scalar(kind: type) -> bool:
 
 def _bounds_until_closed(buffer: object) -> Bounds:
     return located_bounds(buffer) or GONE
+
+
+def _bytes_io_bounds(file: io.BytesIO) -> Bounds | None:
+    return GONE if file.closed else located_bounds(file.getbuffer())
 
 
 def _capsule_bounds(capsule: object) -> Bounds | None:
@@ -122,6 +133,12 @@ def _refuse(buffer: object) -> Description:
     raise TypeError(
         f"{type(buffer).__name__} is not a buffer: pass an object with the buffer protocol, DLPack "
         "or __cuda_array_interface__, or an address together with nbytes"
+    )
+
+
+def _refuse_segments(_: object) -> Description:
+    raise TypeError(
+        "segments are a table of addresses, not the buffer's bytes: pass them alone to acquire_many"
     )
 
 
@@ -262,9 +279,22 @@ def _parse(buffer: object, interface: Any, name: str) -> Description:
     if flags & Flag.NOT_DENSE or not lies_in(found, (start, start + nbytes)):
         raise ValueError(f"its elements lie outside the {nbytes} bytes of its data")
     found = found._replace(dtype=typestr, caveat=caveat or inner.caveat)
-    # Pillow makes a new bytes object on each access. So a lease must not check the address of such
-    # data again: the memory would always seem to have moved.
-    return found if isinstance(data, bytes) else followed(found, buffer)
+    return followed(found, _Copied(buffer, data) if isinstance(data, bytes) else buffer)
+
+
+class _Copied(NamedTuple):
+    """Stands for an object that copies its data at each access, as a Pillow image does.
+
+    Such an object would always seem to have moved. This one moves only when the data changes.
+    """
+
+    source: Any
+    data: bytes
+
+    @property
+    def __array_interface__(self) -> Any:
+        now = getattr(self.source, _NUMPY)
+        return {**now, "data": self.data} if now.get("data") == self.data else now
 
 
 def _itemsize(typestr: str) -> int:

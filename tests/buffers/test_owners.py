@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import importlib.util
+import io
 import mmap
 import sys
 import textwrap
@@ -103,6 +104,7 @@ WAYS = {
     ),
     "numpy": (lambda: np.ones(512), itself, shrink),
     "numpy, unpickled into": (lambda: np.ones(512), itself, unpickle_into),
+    "numpy, base unpickled into": (lambda: np.ones(512), lambda a: a[8:], unpickle_into),
     "numpy, emptied": (
         lambda: np.ones(512),
         lambda a: a[8:],
@@ -111,6 +113,16 @@ WAYS = {
     "numpy, under a memoryview": (lambda: np.ones(512), memoryview, shrink),
     "mmap": (lambda: mmap.mmap(-1, 4096), lambda m: np.ndarray(9, "u1", m), mmap.mmap.close),
     "bytearray": (lambda: bytearray(99), lambda b: np.ndarray(9, "u1", b), bytearray.clear),
+    "bytearray, subclass": (
+        lambda: type("Subclass", (bytearray,), {})(99),
+        lambda b: np.ndarray(9, "u1", b),
+        bytearray.clear,
+    ),
+    "BytesIO": (
+        lambda: io.BytesIO(bytes(99)),
+        lambda file: np.ndarray(9, "u1", file.getbuffer()),
+        io.BytesIO.close,
+    ),
     "ctypes": (lambda: (ctypes.c_char * 2 * 4)(), lambda c: c[1], lambda c: ctypes.resize(c, MiB)),
     "jax, deleted": (lambda: jax_array(1024), itself, lambda array: array.delete()),
     "arrow, whole": (arrow_buffer, itself, lambda b: b.resize(16, shrink_to_fit=True)),
@@ -354,10 +366,13 @@ def test_changes_that_leave_the_memory_in_place_leave_the_lease_valid(reg):
     assert [lease.valid for lease in leases] == [True] * len(views)
 
 
-def test_a_view_by_dlpack_of_a_tensor_that_has_moved_is_refused(reg):
-    ones = tensor()
-    view = np.from_dlpack(ones)
-    ones.share_memory_()
+@pytest.mark.parametrize(
+    "way", ["torch, under numpy by DLPack", "arrow, under numpy", "BytesIO", "bytearray, subclass"]
+)
+def test_a_view_whose_owner_has_given_its_memory_up_is_refused(reg, way):
+    make, cut, give_up = WAYS[way]
+    view = cut(owner := make())
+    give_up(owner)
     with pytest.raises(ValueError, match="resized, moved or closed"):
         reg.acquire(view)
 
@@ -463,6 +478,16 @@ def test_an_idle_pin_on_a_copy_holds_that_copy(gpu_host):
     assert not is_pinned(address) or ctypes.string_at(address + 30 * MiB, 2) == b"\7\7"
     gpu_host.stats()
     assert not is_pinned(address)
+
+
+@pytest.mark.parametrize("change", ["paste", "thumbnail"])
+def test_an_image_that_changes_is_published_again(reg, change):
+    image = pytest.importorskip("PIL.Image").new("L", (64, 64), 1)
+    with reg.publish_many([image], access=Access.REMOTE_READ) as published:
+        assert published.valid and not published.refresh()
+        image.paste(7, (0, 0, 9, 9)) if change == "paste" else image.thumbnail((8, 8))
+        assert not published.valid and published.refresh() and published.valid
+        assert ctypes.string_at(published.addresses[0], published.nbytes[0]) == image.tobytes()
 
 
 def arrow_numbers():

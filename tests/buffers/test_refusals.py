@@ -129,6 +129,36 @@ def test_jax_arrays_without_memory(refused):
     refused(array, ValueError, "donated or deleted")
 
 
+@pytest.mark.parametrize(("dtype", "packed"), [("uint4", b"\x21\x03" * 2), ("uint2", b"\x39" * 2)])
+def test_a_packed_jax_array_has_its_true_size(reg, dtype, packed):
+    jax = pytest.importorskip("jax")
+    values = np.array([[1, 2, 3, 0]] * 2, getattr(jax.numpy, dtype))
+    array, other = (
+        jax.device_put(each, jax.devices("cpu")[0]) for each in (values, values.T.copy())
+    )
+    with reg.acquire(array) as lease:
+        assert (lease.address, lease.nbytes) == memtype.extent(array) and lease.valid
+        assert ctypes.string_at(lease.address, lease.nbytes) == packed
+    assert support.layout(array) != support.layout(other)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 1, 3, 2), (0, 3, 2, 1)])
+def test_an_array_of_arrow_tensors_has_their_shape_and_order(reg, order):
+    pa = pytest.importorskip("pyarrow")
+    cube = np.arange(72, dtype="i2").reshape(3, 2, 3, 4)
+    kind = pa.fixed_shape_tensor(pa.int16(), (2, 3, 4), permutation=[at - 1 for at in order[1:]])
+    rows = pa.FixedSizeListArray.from_arrays(pa.array(cube.ravel()), 24)
+    array, values = pa.ExtensionArray.from_storage(kind, rows)[1:], cube.transpose(order)[1:]
+    assert (array.to_numpy_ndarray() == values).all()
+    assert support.layout(array) == support.layout(values)
+    assert support.caveat(array) == support.caveat(values)
+    assert support.layout(rows) == support.layout(cube.reshape(3, 24))
+
+
+def test_segments_are_not_taken_for_the_buffer_that_they_describe(refused):
+    refused(memtype.segments(np.ones((4, 4))[:, 1]), TypeError, "alone to acquire_many")
+
+
 def test_arrow_data_in_several_buffers(refused):
     pa = pytest.importorskip("pyarrow")
     refused(pa.array([1, None]), TypeError, "fill_null")

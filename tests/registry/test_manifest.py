@@ -88,6 +88,13 @@ def test_tensors_match_arrays_and_a_changed_layout_is_not_taken_from_the_last_ma
             match(reg, ours, manifest_of(reg, other))
 
 
+def test_dtypes_that_dlpack_confuses_do_not_match(reg):
+    torch = pytest.importorskip("torch")
+    manifest = manifest_of(reg, {"k": torch.empty(4, dtype=torch.uint8)})
+    with pytest.raises(ValueError, match="dtype 'uint4' here"):
+        match(reg, {"k": torch.empty(4, dtype=torch.uint4)}, manifest)
+
+
 def test_a_batch_without_names_has_no_manifest(reg):
     with pytest.raises(ValueError, match="no names"):
         manifest_of(reg, [bytearray(1)])

@@ -32,7 +32,8 @@ static PyObject *measure(PyObject *Py_UNUSED(module), PyObject *description)
  * their dtypes, shapes and strides are equal. Returns None if the list holds anything else. */
 static PyObject *layout_key(PyObject *Py_UNUSED(module), PyObject *tensors)
 {
-    enum { MOST_DIMENSIONS = 8, MOST_WORDS = 1 + 2 * MOST_DIMENSIONS };
+    MT_NAME(dtype);
+    enum { MOST_DIMENSIONS = 8, MOST_WORDS = 2 + 2 * MOST_DIMENSIONS };
     Py_ssize_t count = PyList_Size(tensors), i = 0;
     int64_t *words = count < 0 ? NULL : PyMem_New(int64_t, count *MOST_WORDS + 1), *out = words;
     if (!words)
@@ -41,12 +42,16 @@ static PyObject *layout_key(PyObject *Py_UNUSED(module), PyObject *tensors)
         PyObject *tensor = Py_XNewRef(PyList_GetItem(tensors, i));
         mt_route route = tensor ? mt_route_of(tensor) : (mt_route){0};
         dl_tensor it;
-        bool read = route.read == mt_read_torch && !route.describe_tensor(tensor, &it) &&
-                    it.ndim <= MOST_DIMENSIONS && (it.strides || !it.ndim);
+        /* torch never frees a dtype, so its address names it. DLPack's type would not do: it is
+         * the same for uint4 as for uint8. */
+        PyObject *dtype = route.read == mt_read_torch ? mt_get(tensor, &dtype_name) : NULL;
+        bool read = dtype && !route.describe_tensor(tensor, &it) && it.ndim <= MOST_DIMENSIONS &&
+                    (it.strides || !it.ndim);
         if (read)
-            *out++ = (int64_t)it.ndim << 32 | (int64_t)it.lanes << 16 | it.bits << 8 | it.code;
+            *out++ = (intptr_t)dtype, *out++ = it.ndim;
         for (int d = 0; read && d < it.ndim; d++)
             *out++ = it.shape[d], *out++ = it.strides[d];
+        Py_XDECREF(dtype);
         Py_XDECREF(tensor);
         if (!read)
             break;

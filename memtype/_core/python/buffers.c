@@ -170,6 +170,7 @@ static bool base_range(PyObject *base, mt_need need, mt_range *out)
 {
     MT_NAME(obj);
     *out = MT_ANYWHERE;
+    bool is_exported = false;
     while (base) {
         mt_reader *read = route_of(base).read;
         if (read == read_numpy) {
@@ -189,8 +190,11 @@ static bool base_range(PyObject *base, mt_need need, mt_range *out)
                 return false;
             Py_DECREF(base); /* the memoryview holds it */
             base = base == Py_None ? NULL : base;
+            is_exported = true;
+        } else if (read == mt_read_torch || read == mt_read_arrow) {
+            return mt_span_of(base, &out->start, &out->size);
         } else {
-            return read == mt_read_torch ? mt_span_of(base, &out->start, &out->size) : read != NULL;
+            return read || is_exported;
         }
     }
     return true;

@@ -58,9 +58,18 @@ bool mt_read_cupy(PyObject *object, const mt_route *Py_UNUSED(route), mt_need ne
 
 /* JAX */
 
+static bool is_on_cpu(PyObject *array)
+{
+    MT_NAME(platform);
+    PyObject *name = mt_call(array, &platform_name);
+    bool same = name && PyUnicode_Check(name) && !PyUnicode_CompareWithASCIIString(name, "cpu");
+    Py_XDECREF(name);
+    return same;
+}
+
 /* Computes the size from the shape and dtype, at a fifth of the cost of asking the runtime. For
  * one-byte dtypes that numpy lacks, it still asks the runtime, which may pack several such elements
- * into a byte. */
+ * into a byte. The CPU's runtime overstates their size, so there they are left to Python. */
 static bool read_jax_size(PyObject *array, mt_array *out, int *ndim)
 {
     MT_NAME(aval);
@@ -79,7 +88,8 @@ static bool read_jax_size(PyObject *array, mt_array *out, int *ndim)
         *ndim = at->ndim;
     } else if (read) {
         *ndim = (int)PyTuple_Size(shape);
-        read = mt_take_number(mt_call(array, &on_device_size_in_bytes_name), &at->itemsize);
+        read = !is_on_cpu(array) && !PyErr_Occurred() &&
+               mt_take_number(mt_call(array, &on_device_size_in_bytes_name), &at->itemsize);
     }
     Py_XDECREF(abstract);
     Py_XDECREF(dtype);
@@ -101,15 +111,6 @@ static bool is_row_major(PyObject *array, int ndim)
     bool same = text && !PyUnicode_CompareWithASCIIString(text, row_major[ndim - 2]);
     Py_XDECREF(text);
     Py_XDECREF(layout);
-    return same;
-}
-
-static bool is_on_cpu(PyObject *array)
-{
-    MT_NAME(platform);
-    PyObject *name = mt_call(array, &platform_name);
-    bool same = name && PyUnicode_Check(name) && !PyUnicode_CompareWithASCIIString(name, "cpu");
-    Py_XDECREF(name);
     return same;
 }
 
