@@ -244,6 +244,9 @@ def publish_rows(
 def owners(batch: Batch, /) -> list[object]:
     """For each row from `read_rows`, the object that keeps the row's memory alive."""
 
+def follow(batch: Batch, uncut: Batch, origins: list[int], /) -> None:
+    """Makes each piece in `batch` follow its buffer, whose row in `uncut` is in `origins`."""
+
 def hold(publication: Lease, owner: object, /) -> None:
     """Makes a publication keep `owner` alive, in place of its buffer."""
 

@@ -44,8 +44,8 @@ class Publication(Leases[Handle]):
         self._terms = terms
         self._given: tuple[list[Any], tuple[str, ...] | None] = [], None
         self._unsplit = self._batch
-        """The rows as the caller gave them, before oversized buffers were cut into pieces. Pieces
-        are bare addresses, so only this batch can notice that such a buffer has moved its memory.
+        """The rows as the caller gave them, before oversized buffers were cut into pieces. A
+        piece's lease cannot notice that its buffer has grown, but this batch can.
         """
         self._pools: dict[Range, Lease[Handle]] = {}
         self._ranges: list[Range | None] = []
@@ -83,8 +83,7 @@ class Publication(Leases[Handle]):
                     self.__exit__()
             if self._told:  # a buffer's shape or strides can change even if it has not moved
                 self._describe()
-            for batch in {self._batch, self._unsplit}:
-                _core.wait_for(batch, wait)
+            _core.wait_for(self._batch, wait)
             changed, self._changed = self._changed, False
             return changed
 
@@ -100,6 +99,8 @@ class Publication(Leases[Handle]):
         unsplit = terms.read(given, given_names)  # a bad row is refused before anything changes
         buffers, names, origins = _split(given, given_names, unsplit, terms.traits)
         batch = unsplit if buffers is given else terms.read(buffers, names)
+        if batch is not unsplit:
+            _core.follow(batch, unsplit, list(origins))
         moved = (names, batch.packed()) != (self.names, self._batch.packed())
         self._changed |= moved
         # The old pools can stay if the rows have the same addresses and the old buffers are still
@@ -108,10 +109,10 @@ class Publication(Leases[Handle]):
         self._given, self._is_unfinished = (given, given_names), True
         if must_publish:
             self._ranges = self._cover(_ranges(batch), buffers, names)
-        ranges, owners = self._ranges, _core.owners(unsplit)
+        ranges = self._ranges
         held: dict[Range | None, list[object]] = {}
-        for span, origin in zip(ranges, origins, strict=True):
-            held.setdefault(span, []).append(owners[origin])
+        for span, owner in zip(ranges, _core.owners(batch), strict=True):
+            held.setdefault(span, []).append(owner)
         for span, pool in self._pools.items():
             _core.hold(pool, held[span])
         _core.observe(batch, [self._pools[span] if span else None for span in ranges])

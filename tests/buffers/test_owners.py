@@ -266,6 +266,16 @@ def test_an_array_that_grows_where_it_stands_is_published_again(reg, make, grow)
         assert (published.addresses[0], published.nbytes[0]) == memtype.extent(array)
 
 
+def test_the_pieces_of_an_oversized_buffer_follow_it():
+    registrar, ones = Accepting(), tensor()
+    registrar.alignment, registrar.max_size = 1, 1024
+    with Registry(registrar) as reg, reg.publish_many([ones], access=Access.REMOTE_READ) as pieces:
+        assert len(pieces) > 2 and pieces[0].valid and pieces.valid
+        ones.data = tensor()
+        assert not any(piece.valid for piece in pieces)
+        assert pieces.refresh() and all(piece.valid for piece in pieces)
+
+
 @pytest.mark.parametrize("nbytes", [16, 100_000])
 @pytest.mark.parametrize("view", [itself, memoryview])
 def test_a_resized_arrow_buffer_is_leased_at_its_new_size(reg, view, nbytes):

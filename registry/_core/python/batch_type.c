@@ -72,7 +72,7 @@ static PyObject *batch_item(Batch *self, Py_ssize_t i)
         lease->owner = Py_XNewRef(buffer->view.owner);
         lease->can_move = buffer->flags & MT_CAN_MOVE;
         lease->refused = rg_wanted_for(self, (size_t)i)->refused;
-        lease->is_segment = !self->wanted;
+        lease->is_segment = !self->wanted || row->nbytes != buffer->view.nbytes;
     }
     self->leases[i] = Py_NewRef((PyObject *)lease);
     if (self->wanted && lease->held)

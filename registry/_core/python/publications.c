@@ -46,6 +46,24 @@ static PyObject *owners(PyObject *Py_UNUSED(module), PyObject *batch)
     return list;
 }
 
+/* Takes a batch, the batch that it was cut from, and each row's index in that one. A row that is a
+ * bare address then follows the buffer that it is a piece of. */
+static PyObject *follow(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Batch *self, *uncut;
+    PyObject *origins;
+    if (!PyArg_ParseTuple(args, "O!O!O!", rg_batch_type, &self, rg_batch_type, &uncut, &PyList_Type,
+                          &origins))
+        return NULL;
+    for (size_t i = 0; i < self->count; i++) {
+        if (self->wanted[i].buffer.view.owner)
+            continue;
+        self->wanted[i] = uncut->wanted[PyLong_AsSize_t(PyList_GetItem(origins, (Py_ssize_t)i))];
+        Py_XINCREF(self->wanted[i].buffer.view.owner);
+    }
+    return Py_NewRef(Py_None);
+}
+
 static PyObject *hold(PyObject *Py_UNUSED(module), PyObject *args)
 {
     Lease *lease;
@@ -118,6 +136,7 @@ static PyObject *release_all(PyObject *Py_UNUSED(module), PyObject *leases)
 PyMethodDef rg_publication_functions[] = {{"read_rows", read_only, METH_VARARGS, NULL},
                                           {"publish_rows", publish_rows, METH_VARARGS, NULL},
                                           {"owners", owners, METH_O, NULL},
+                                          {"follow", follow, METH_VARARGS, NULL},
                                           {"hold", hold, METH_VARARGS, NULL},
                                           {"observe", observe, METH_VARARGS, NULL},
                                           {"wait_for", wait_for, METH_VARARGS, NULL},
