@@ -256,6 +256,6 @@ def observe(batch: Batch, publications: list[Lease | None], /) -> None:
     The row can then test the publication's region, but does not keep it registered.
     """
 
-def wait_for(batch: Batch, wait: object, /) -> None: ...
+def wait_for(batch: Batch, wait: object, reads_again: bool, /) -> None: ...
 def release_all(leases: tuple[Lease, ...], /) -> None:
     """Releases leases that share a registry, with a single registrar call if possible."""

@@ -43,10 +43,6 @@ class Publication(Leases[Handle]):
         super().__init__(terms.read([], None), None, [])
         self._terms = terms
         self._given: tuple[list[Any], tuple[str, ...] | None] = [], None
-        self._unsplit = self._batch
-        """The rows as the caller gave them, before oversized buffers were cut into pieces. A
-        piece's lease cannot notice that its buffer has grown, but this batch can.
-        """
         self._pools: dict[Range, Lease[Handle]] = {}
         self._ranges: list[Range | None] = []
         """The range of each row's pool."""
@@ -63,16 +59,13 @@ class Publication(Leases[Handle]):
     def _released(self) -> bool:
         return self._ended
 
-    @property
-    def valid(self) -> bool:
-        return self._batch.valid() and (self._unsplit is self._batch or self._unsplit.valid())
-
     def refresh(
         self, buffers: Iterable[Any] | Mapping[str, Any] | None = None, *, wait: object = True
     ) -> bool:
         with self._lock:
             if self._ended:
                 raise RegistrationError("these leases have been released: publish them again")
+            before = self._batch
             try:
                 if buffers is not None:
                     self._replace(*_listed(buffers))
@@ -83,7 +76,7 @@ class Publication(Leases[Handle]):
                     self.__exit__()
             if self._told:  # a buffer's shape or strides can change even if it has not moved
                 self._describe()
-            _core.wait_for(self._batch, wait)
+            _core.wait_for(self._batch, wait, self._batch is before and wait is True)
             changed, self._changed = self._changed, False
             return changed
 
@@ -116,15 +109,14 @@ class Publication(Leases[Handle]):
         for span, pool in self._pools.items():
             _core.hold(pool, held[span])
         _core.observe(batch, [self._pools[span] if span else None for span in ranges])
-        old = self._batch, self._unsplit
+        old = self._batch
         # One update makes all the new rows visible to other threads at once. The cached columns are
         # computed here, because another thread could otherwise compute a column from the old rows
         # and cache it.
         new: Leases[Handle] = Leases(batch, names, buffers)
         columns = {name: getattr(new, name) for name in _COLUMNS if must_publish}
-        vars(self).update(vars(new), **columns, _unsplit=unsplit, _is_unfinished=False)
-        for each in old:
-            each.release()
+        vars(self).update(vars(new), **columns, _is_unfinished=False)
+        old.release()
 
     def _cover(
         self, rows: list[Range], buffers: list[Any], names: tuple[str, ...] | None
@@ -168,7 +160,6 @@ class Publication(Leases[Handle]):
                 _core.release_all(tuple(self._pools.values()))
             finally:
                 self._pools, self._given, self._told = {}, ([], None), b""
-                self._unsplit.release()
                 super().__exit__()
 
 

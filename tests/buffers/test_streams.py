@@ -5,13 +5,14 @@ import ctypes
 import importlib.util
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
 
 from memtype import DriverError, extent
 from memtype._vendors.cuda import api
-from registry import Registry
+from registry import Access, Registry
 from tests.buffers import gpus
 from tests.buffers.sending import Accepting
 from tests.buffers.stream_scenarios import SCENARIOS, WAYS, play, settle, soon
@@ -181,6 +182,26 @@ def test_a_dlpack_producer_is_given_a_stream_to_order(gpu_type, stack, reg):
     assert reg.try_acquire(producer) is None
     go()
     reg.try_acquire(producer).release()
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("max_size", [None, 1 << 20])
+@pytest.mark.parametrize("change", ["a row is taken", "another stream", "a first stream"])
+def test_a_refresh_waits_for_the_stream_that_a_buffer_names_now(on_cuda, change, max_size):
+    gpu, registrar = on_cuda.gpu, Accepting()
+    registrar.max_size = max_size
+    busy, idle = int(gpu.new_stream()), int(gpu.new_stream())
+    fields = {"data": (gpu.allocate(), False), "shape": (gpus.NBYTES,), "typestr": "|u1"}
+    first = {"a row is taken": busy, "another stream": idle}.get(change)
+    fields |= {"version": 3, "stream": first}
+    array = types.SimpleNamespace(__cuda_array_interface__=fields)
+    with Registry(registrar) as reg, reg.publish_many([array], access=Access.REMOTE_READ) as pool:
+        rows = list(pool) if change == "a row is taken" else []
+        array.__cuda_array_interface__ = fields | {"stream": busy}
+        go, finished = gpu.hold(busy), []
+        with soon(lambda: (finished.append(True), go()), 0.03):
+            assert not pool.refresh() and finished
+        assert all(row.valid for row in rows)
 
 
 @pytest.mark.standin

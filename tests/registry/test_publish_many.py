@@ -206,6 +206,7 @@ def test_a_tensor_that_is_changed_in_place_gets_a_new_manifest(make, registrar, 
     reg, weight = make(), torch.zeros(16, 8)[:8]
     with reg.publish_many({"w": weight}, **READ) as weights:
         weights.manifest()
+        assert all(row.valid for row in weights)
         weight.t_() if change == "t_" else weight.resize_(16, 8)
         assert weights.refresh() and not weights.refresh()
         assert sum(weights.nbytes) == weight.nbytes

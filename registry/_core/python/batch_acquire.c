@@ -230,8 +230,19 @@ bool rg_acquire_rows(Batch *self, PyObject *names, PyObject *hint)
     return taken;
 }
 
-/* One waiter serves the whole batch, so each stream is waited for once. */
-bool rg_wait_for_rows(Batch *self, PyObject *wait)
+static int read_and_wait(mt_waiter *waiter, PyObject *object, uint32_t kind)
+{
+    mt_buffer buffer;
+    int failed = rg_cache->buffers->read(Py_NewRef(object), &buffer);
+    int ready = failed ? -1 : rg_cache->buffers->wait(waiter, &buffer, kind);
+    Py_XDECREF(failed ? NULL : buffer.view.owner);
+    Py_DECREF(object);
+    return ready;
+}
+
+/* One waiter serves the whole batch, so each stream is waited for once. `reads_again` is for rows
+ * that an earlier call read: their buffers may name other streams or events by now. */
+bool rg_wait_for_rows(Batch *self, PyObject *wait, bool reads_again)
 {
     mt_waiter waiter;
     mt_begin_waiting(&waiter, wait, true);
@@ -240,9 +251,12 @@ bool rg_wait_for_rows(Batch *self, PyObject *wait)
     for (size_t row = 0; ready > 0 && row < self->count;
          row = self->wanted ? row + 1 : group->end) {
         group += group && row == group->end;
-        const mt_buffer *buffer = &rg_wanted_for(self, row)->buffer;
-        ready = rg_cache->buffers->wait(&waiter, buffer->view.owner ? buffer : NULL,
-                                        group ? group->record.answer.kind : 0);
+        const rg_wanted *wanted = rg_wanted_for(self, row);
+        const mt_buffer *buffer = wanted->buffer.view.owner ? &wanted->buffer : NULL;
+        uint32_t kind = group ? group->record.answer.kind : 0;
+        ready = reads_again && buffer && !(buffer->flags & (MT_ON_TORCH_STREAM | MT_ON_CUPY_STREAM))
+                    ? read_and_wait(&waiter, wanted->object, kind)
+                    : rg_cache->buffers->wait(&waiter, buffer, kind);
     }
     rg_count_wait(self->base->registry, &waiter);
     return ready > 0;
@@ -279,8 +293,8 @@ PyObject *rg_acquire_many_from_python(Base *base, PyObject *args)
     Batch *self = (PyList_Check(given) ? read_pairs : read_table)(base, given, &options);
     if (!self && !PyErr_Occurred())
         self = rg_read_batch(base, given, names, &options);
-    if (self &&
-        !(rg_acquire_rows(self, names, options.hint) && rg_wait_for_rows(self, options.wait)))
+    if (self && !(rg_acquire_rows(self, names, options.hint) &&
+                  rg_wait_for_rows(self, options.wait, false)))
         return rg_take_back((PyObject *)self, rg_batch_exit), NULL;
     if (self)
         Py_CLEAR(self->items);

@@ -75,7 +75,8 @@ static PyObject *batch_item(Batch *self, Py_ssize_t i)
         lease->is_segment = !self->wanted || row->nbytes != buffer->view.nbytes;
     }
     self->leases[i] = Py_NewRef((PyObject *)lease);
-    if (self->wanted && lease->held)
+    /* A publication's pools hold the buffers anyway, and `valid` must see each buffer whole. */
+    if (self->wanted && lease->held && self->role != RG_OBSERVES)
         Py_CLEAR(self->wanted[i].buffer.view.owner);
     return (PyObject *)lease;
 }

@@ -47,7 +47,7 @@ mt_inline rg_wanted *rg_wanted_for(Batch *self, size_t row)
 /* batch_acquire.c: the three steps of acquire_many. */
 Batch *rg_read_batch(Base *base, PyObject *given, PyObject *names, const rg_options *options);
 bool rg_acquire_rows(Batch *self, PyObject *names, PyObject *hint);
-bool rg_wait_for_rows(Batch *self, PyObject *wait);
+bool rg_wait_for_rows(Batch *self, PyObject *wait, bool reads_again);
 
 /* packed_rows.c */
 PyObject *rg_pack_rows(const memtype_range *rows, size_t count);

@@ -53,7 +53,8 @@ static PyObject *follow(PyObject *Py_UNUSED(module), PyObject *args)
     Batch *self, *uncut;
     PyObject *origins;
     if (!PyArg_ParseTuple(args, "O!O!O!", rg_batch_type, &self, rg_batch_type, &uncut, &PyList_Type,
-                          &origins))
+                          &origins) ||
+        PyList_Append(self->items, uncut->items)) /* to hold each `wanted.object` */
         return NULL;
     for (size_t i = 0; i < self->count; i++) {
         if (self->wanted[i].buffer.view.owner)
@@ -105,7 +106,9 @@ static PyObject *wait_for(PyObject *Py_UNUSED(module), PyObject *args)
 {
     Batch *self;
     PyObject *how;
-    if (!PyArg_ParseTuple(args, "O!O", rg_batch_type, &self, &how) || !rg_wait_for_rows(self, how))
+    int reads_again;
+    if (!PyArg_ParseTuple(args, "O!Op", rg_batch_type, &self, &how, &reads_again) ||
+        !rg_wait_for_rows(self, how, reads_again))
         return NULL;
     return Py_NewRef(Py_None);
 }
