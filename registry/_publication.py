@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from memtype import Cache, MemInfo, MemType, segments
-from registry import _core, _pools
-from registry._batch import Leases, column, rows_of
+from registry import _core, _failures, _pools
+from registry._batch import MOST_ROWS, Leases, column, rows_of
 from registry._core import Lease
 from registry._pools import Range
 from registry._traits import Traits
@@ -197,6 +197,13 @@ def _split(
         name = names[origin] if names else ""
         if end - start <= most:
             parts = [(buffer, name)]
+        elif len(rows) + (end - start) // most > MOST_ROWS:
+            error = ValueError(
+                f"{end - start} bytes would give the batch more than {MOST_ROWS:,} pieces, since "
+                f"{traits.name}.max_size is {traits.max_size}"
+            )
+            _failures.name_row(error, origin, names)
+            raise error
         else:
             pieces = _pools.pieces_of(buffer, start, end - start, traits)
             parts = [(piece, f"{name}[from byte {piece[0] - start}]") for piece in pieces]

@@ -283,6 +283,14 @@ def test_a_buffer_over_max_size_is_cut_between_its_rows(make, registrar, alignme
             ours.match(theirs.manifest())
 
 
+def test_a_length_that_would_make_too_many_pieces_is_refused(make, registrar):
+    registrar.max_size = MiB
+    with make().publish_many([(FAR, 8)], **READ) as pool:
+        with pytest.raises(ValueError, match=r"row 1: .* more than 4,194,304 pieces"):
+            pool.refresh([(FAR, 8), (FAR, 1 << 62)])
+        assert pool.valid and not pool.refresh()
+
+
 def test_a_failure_leaves_nothing_and_names_the_row(reg, registrar):
     with pytest.raises(RegistrationError, match=r"'gone' \(row 1\)"):
         reg.publish_many({"here": (FAR, 8), "gone": (GPU, 8)}, **READ)
