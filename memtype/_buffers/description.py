@@ -43,6 +43,7 @@ class Flag:
     ON_TORCH_STREAM = 32
     ON_CUPY_STREAM = 64
     NAMES_ITS_WORK = 128
+    MAY_NAME_WORK = 256
 
 
 class Description(NamedTuple):

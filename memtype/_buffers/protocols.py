@@ -171,8 +171,9 @@ def from_buffer(buffer: object) -> Description:
 
 
 def followed(found: Description, buffer: object) -> Description:
-    """Makes a lease describe `buffer` again whenever it is asked if it is valid."""
-    return found._replace(owner=(found.owner, buffer), flags=found.flags | Flag.CAN_MOVE)
+    """Makes a lease describe `buffer` again to test its validity, and at each `refresh`."""
+    flags = found.flags | Flag.CAN_MOVE | Flag.MAY_NAME_WORK
+    return found._replace(owner=(found.owner, buffer), flags=flags)
 
 
 def _export_dlpack(buffer: Any, **stream: int) -> object:

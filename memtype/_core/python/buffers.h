@@ -35,6 +35,7 @@ enum {
     MT_ON_TORCH_STREAM = 32,
     MT_ON_CUPY_STREAM = 64,
     MT_NAMES_ITS_WORK = 128, /* to learn what to wait for, call `own_work` in Python */
+    MT_MAY_NAME_WORK = 256,  /* a later reading may name other work, even if this one named none */
 
     /* The combinations that get a buffer refused. memtype.support.caveat explains them to the
      * user. */

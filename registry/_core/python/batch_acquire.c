@@ -254,7 +254,7 @@ bool rg_wait_for_rows(Batch *self, PyObject *wait, bool reads_again)
         const rg_wanted *wanted = rg_wanted_for(self, row);
         const mt_buffer *buffer = wanted->buffer.view.owner ? &wanted->buffer : NULL;
         uint32_t kind = group ? group->record.answer.kind : 0;
-        ready = reads_again && buffer && !(buffer->flags & (MT_ON_TORCH_STREAM | MT_ON_CUPY_STREAM))
+        ready = reads_again && buffer && buffer->flags & (MT_NAMES_ITS_WORK | MT_MAY_NAME_WORK)
                     ? read_and_wait(&waiter, wanted->object, kind)
                     : rg_cache->buffers->wait(&waiter, buffer, kind);
     }
