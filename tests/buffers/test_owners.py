@@ -285,6 +285,15 @@ def test_a_resized_arrow_buffer_is_leased_at_its_new_size(reg, view, nbytes):
         assert (lease.address, lease.nbytes) == memtype.extent(buffer) == (buffer.address, nbytes)
 
 
+def test_an_imaginary_part_that_is_negated_where_it_lies_is_no_longer_valid(reg):
+    number = pytest.importorskip("torch").tensor([1 + 2j])
+    part = number.imag
+    with reg.acquire(part) as lease:
+        assert lease.valid
+        part.data = number.conj().imag
+        assert part.item() == -2 and not lease.valid
+
+
 ON_A_GPU = {
     "torch": """
         import torch

@@ -298,14 +298,13 @@ def test_device_memory_is_refused(reg):
         reg.acquire(address, PAGE)
 
 
-def test_a_thread_without_a_context_is_left_without(reg, pages):
-    ours = call("cuCtxPopCurrent")
-    try:
+def test_a_thread_without_a_context_is_left_without(reg, pages, other_thread):
+    def work():
         with reg.acquire(*pages.range):
             assert is_pinned(pages.address)
-        assert not int(call("cuCtxGetCurrent"))
-    finally:
-        call("cuCtxPushCurrent", ours)
+        return int(call("cuCtxGetCurrent"))
+
+    assert not other_thread.submit(work).result()
 
 
 def test_a_graph_capture_survives_a_pin(reg, pages):

@@ -15,7 +15,7 @@ typedef struct {
     uint64_t byte_offset;
 } dl_tensor;
 
-enum { DL_UNSIGNED = 1 };                                            /* code */
+enum { DL_UNSIGNED = 1, DL_COMPLEX = 5 };                            /* code */
 enum { DL_CPU = 1, DL_CUDA = 2, DL_ROCM = 10 };                      /* device_type */
 enum { DL_OPENCL = 4, DL_VULKAN = 7, DL_METAL = 8, DL_WEBGPU = 15 }; /* device_type */
 enum { DL_READ_ONLY = 1, DL_IS_COPY = 2, DL_IS_PADDED = 4 };         /* flags */

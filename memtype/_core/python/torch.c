@@ -121,32 +121,36 @@ static bool hold(PyObject *object, PyObject *storage, const dl_tensor *tensor, m
 
 /* Reads a tensor that must lie in `storage`. */
 static bool read_in(PyObject *storage, PyObject *object, const mt_route *route, mt_need need,
-                    mt_array *out)
+                    dl_tensor *tensor, mt_array *out)
 {
     mt_range owned;
-    dl_tensor tensor;
     /* Describe the tensor after the calls that may run Python, because the description points into
      * the tensor. */
     return mt_storage_range(storage, &owned) &&
            (need == MT_NEED_SPAN || has_no_lazy_bits(object)) &&
-           !route->describe_tensor(object, &tensor) && dl_has_whole_bytes(&tensor) &&
-           !dl_data_is_handle(&tensor) &&
-           (out->layout = mt_dlpack_layout(&tensor), mt_measure_array(out)) &&
-           mt_lies_in(out, owned) && (need == MT_NEED_SPAN || hold(object, storage, &tensor, out));
+           !route->describe_tensor(object, tensor) && dl_has_whole_bytes(tensor) &&
+           !dl_data_is_handle(tensor) &&
+           (out->layout = mt_dlpack_layout(tensor), mt_measure_array(out)) &&
+           mt_lies_in(out, owned) && (need == MT_NEED_SPAN || hold(object, storage, tensor, out));
 }
 
 bool mt_read_torch(PyObject *object, const mt_route *route, mt_need need, mt_array *out)
 {
     PyObject *storage = route->get_storage(object, NULL);
-    bool read = storage && read_in(storage, object, route, need, out);
+    bool read = storage && read_in(storage, object, route, need, &(dl_tensor){0}, out);
     Py_XDECREF(storage);
     return read;
 }
 
 bool mt_read_torch_again(PyObject *object, const mt_route *route, PyObject *storage, mt_array *out)
 {
+    /* Asking for the lazy bits would nearly double the time, so leave the tensors that can have one
+     * to a full read. torch conjugates only complex tensors. It negates only their imaginary parts,
+     * which are not dense unless there is just one. */
+    dl_tensor tensor;
     return route->read == mt_read_torch && mt_is_torch_storage(storage) &&
-           has_no_lazy_bits(object) && read_in(storage, object, route, MT_NEED_SPAN, out);
+           read_in(storage, object, route, MT_NEED_SPAN, &tensor, out) &&
+           tensor.code != DL_COMPLEX && out->buffer.view.nbytes != out->layout.itemsize;
 }
 
 /* numpy.from_dlpack(tensor) keeps only the tensor's export, and torch has no call that leads from
