@@ -294,6 +294,17 @@ def test_an_imaginary_part_that_is_negated_where_it_lies_is_no_longer_valid(reg)
         assert part.item() == -2 and not lease.valid
 
 
+def test_the_segments_of_an_imaginary_part_that_is_negated_are_no_longer_valid(reg):
+    numbers = pytest.importorskip("torch").full((8,), 1 + 2j)
+    parts = numbers.imag
+    with reg.acquire_many(pieces := memtype.segments(parts)) as leases:
+        assert leases.valid and leases[0].valid
+        parts.data = numbers.conj().imag
+        assert parts[0] == -2 and not leases.valid and not leases[0].valid
+    with pytest.raises(ValueError, match="segments again"):
+        reg.acquire_many(pieces)
+
+
 ON_A_GPU = {
     "torch": """
         import torch

@@ -144,9 +144,10 @@ bool mt_read_torch(PyObject *object, const mt_route *route, mt_need need, mt_arr
 
 bool mt_read_torch_again(PyObject *object, const mt_route *route, PyObject *storage, mt_array *out)
 {
-    /* Asking for the lazy bits would nearly double the time, so leave the tensors that can have one
-     * to a full read. torch conjugates only complex tensors. It negates only their imaginary parts,
-     * which are not dense unless there is just one. */
+    /* Asking for the lazy bits would nearly double the time, so leave the tensors likely to have
+     * one to a full read. torch conjugates only complex tensors. It negates only their imaginary
+     * parts, which are not dense unless there is just one. This misses a negated part that
+     * as_strided, set_ or resize_ has made dense. */
     dl_tensor tensor;
     return route->read == mt_read_torch && mt_is_torch_storage(storage) &&
            read_in(storage, object, route, MT_NEED_SPAN, &tensor, out) &&
