@@ -266,6 +266,27 @@ def test_an_array_that_grows_where_it_stands_is_published_again(reg, make, grow)
         assert (published.addresses[0], published.nbytes[0]) == memtype.extent(array)
 
 
+def test_a_storage_that_moves_down_and_covers_its_old_bytes_is_published_again(reg):
+    memory = np.zeros(4096, np.uint8)
+
+    class Storage(pytest.importorskip("torch").UntypedStorage):
+        """Moves as resize_(0) and a larger resize_() do if the block before it is free."""
+
+        part = memory[1024:2048]
+
+        def data_ptr(self):
+            return self.part.ctypes.data
+
+        def nbytes(self):
+            return self.part.nbytes
+
+    with reg.publish_many([storage := Storage()], access=Access.REMOTE_READ) as published:
+        assert published.valid
+        storage.part = memory
+        assert not published.valid and published.refresh() and published.valid
+        assert (published.addresses[0], published.nbytes[0]) == memtype.extent(memory)
+
+
 def test_the_pieces_of_an_oversized_buffer_follow_it():
     registrar, ones = Accepting(), tensor()
     registrar.alignment, registrar.max_size = 1, 1024

@@ -318,9 +318,8 @@ static bool has_changed(PyObject *object, mt_range bytes, unsigned refused, bool
         return mt_read_ndarray(object, MT_ANYWHERE, MT_NEED_SPAN, &now) &&
                !is_as_leased(&now, bytes, refused, is_part);
     }
-    mt_range now; /* realloc can grow an object where it stands */
-    return !is_part && mt_span_of(object, &now.start, &now.size) && now.size > bytes.size &&
-           (now.start == bytes.start || !bytes.size);
+    mt_range now; /* an object that has grown may still cover its old bytes, even if it moved */
+    return !is_part && mt_span_of(object, &now.start, &now.size) && now.size > bytes.size;
 }
 
 int mt_buffer_in_place(PyObject *owner, mt_range bytes, unsigned refused, bool is_part)
