@@ -315,6 +315,15 @@ def test_an_imaginary_part_that_is_negated_where_it_lies_is_no_longer_valid(reg)
         assert part.item() == -2 and not lease.valid
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_dense_tensor_that_is_negated_where_it_lies_is_no_longer_valid(reg, dtype):
+    torch = pytest.importorskip("torch")
+    ones = torch.ones(8, 2, dtype=getattr(torch, dtype))
+    with reg.acquire(ones) as lease:
+        ones.data = torch.view_as_complex(ones).conj().imag.as_strided((8, 2), (2, 1), 0)
+        assert ones.sum() == -16 and not lease.valid
+
+
 def test_the_segments_of_an_imaginary_part_that_is_negated_are_no_longer_valid(reg):
     numbers = pytest.importorskip("torch").full((8,), 1 + 2j)
     parts = numbers.imag

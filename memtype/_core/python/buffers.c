@@ -297,9 +297,7 @@ static int points_at(PyObject *owner, mt_range bytes, unsigned refused, bool is_
     PyObject *object = mt_followed(owner);
     mt_route route = route_of(object);
     now.buffer.flags = 0;
-    /* Segments allow gaps, so for them only a full read can notice a negative bit. */
-    bool needs_bits = (refused & MT_NOT_DENSE_VALUES) == MT_NOT_VALUES;
-    if (!needs_bits && mt_read_torch_again(object, &route, mt_exporter(owner), &now))
+    if (mt_read_torch_again(object, &route, mt_exporter(owner), &now))
         return is_as_leased(&now, bytes, refused, is_part);
     if (!mt_may_ask_python() || !mt_array_read(object, MT_NEED_OWNER, &now))
         return mt_may_ask_python() ? 0 : -1;

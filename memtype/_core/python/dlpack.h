@@ -15,10 +15,10 @@ typedef struct {
     uint64_t byte_offset;
 } dl_tensor;
 
-enum { DL_UNSIGNED = 1, DL_COMPLEX = 5 };                            /* code */
-enum { DL_CPU = 1, DL_CUDA = 2, DL_ROCM = 10 };                      /* device_type */
-enum { DL_OPENCL = 4, DL_VULKAN = 7, DL_METAL = 8, DL_WEBGPU = 15 }; /* device_type */
-enum { DL_READ_ONLY = 1, DL_IS_COPY = 2, DL_IS_PADDED = 4 };         /* flags */
+enum { DL_UNSIGNED = 1, DL_FLOAT = 2, DL_BFLOAT = 4, DL_COMPLEX = 5 }; /* code */
+enum { DL_CPU = 1, DL_CUDA = 2, DL_ROCM = 10 };                        /* device_type */
+enum { DL_OPENCL = 4, DL_VULKAN = 7, DL_METAL = 8, DL_WEBGPU = 15 };   /* device_type */
+enum { DL_READ_ONLY = 1, DL_IS_COPY = 2, DL_IS_PADDED = 4 };           /* flags */
 
 #define DL_LEGACY_CAPSULE "dltensor"
 #define DL_VERSIONED_CAPSULE "dltensor_versioned"

@@ -68,8 +68,7 @@ const dl_exchange *mt_exchange_in(PyObject *table); /* NULL, with no exception, 
 bool mt_copy_on_write_range(PyObject *tensor, const mt_route *route, mt_range *out);
 /* Reads a tensor's address and length again. `storage` is the one saved in the tensor's view.owner,
  * which saves asking the tensor for it. Returns false, as a reader does, if the object is not a
- * tensor, is complex, has one element, or no longer lies in that storage. It does not see a
- * negative bit, so a caller that needs the values must refuse a tensor that is not dense. */
+ * tensor, has a conjugate or negative bit, or no longer lies in that storage. */
 bool mt_read_torch_again(PyObject *object, const mt_route *route, PyObject *storage, mt_array *out);
 /* Whether `capsule` is a torch export from numpy.from_dlpack whose tensor has since moved to other
  * memory. It is safe to pass the base of any numpy array. */

@@ -144,14 +144,16 @@ bool mt_read_torch(PyObject *object, const mt_route *route, mt_need need, mt_arr
 
 bool mt_read_torch_again(PyObject *object, const mt_route *route, PyObject *storage, mt_array *out)
 {
-    /* Asking for the lazy bits would nearly double the time, so leave the tensors likely to have
-     * one to a full read. torch conjugates only complex tensors. It negates only their imaginary
-     * parts, which are not dense unless there is just one. This misses a negated part that
-     * as_strided, set_ or resize_ has made dense. */
     dl_tensor tensor;
-    return route->read == mt_read_torch && mt_is_torch_storage(storage) &&
-           read_in(storage, object, route, MT_NEED_SPAN, &tensor, out) &&
-           tensor.code != DL_COMPLEX && out->buffer.view.nbytes != out->layout.itemsize;
+    if (route->read != mt_read_torch || !mt_is_torch_storage(storage) ||
+        !read_in(storage, object, route, MT_NEED_SPAN, &tensor, out))
+        return false;
+    /* Asking for the lazy bits nearly doubles the time. torch sets them only on complex tensors and
+     * on their parts, and refuses to view those as another dtype. */
+    if (tensor.code != DL_COMPLEX && tensor.code != DL_FLOAT && tensor.code != DL_BFLOAT)
+        return true;
+    mt_own_dimensions(&out->layout, &out->room); /* as in `hold` */
+    return has_no_lazy_bits(object);
 }
 
 /* numpy.from_dlpack(tensor) keeps only the tensor's export, and torch has no call that leads from
