@@ -237,6 +237,39 @@ def test_a_buffer_that_would_now_be_refused_is_not_valid(reg, way):
     assert reg.acquire(array, span=True).valid
 
 
+# The object keeps its span and its density, but lists other pieces, or lists them in another order.
+REORDERED = {
+    "t_": (lambda: square()[:4, :4], REREAD["t_"][1]),
+    "strides": (lambda: np.ones((8, 8))[:4, :4], REREAD["strides"][1]),
+    "other gaps": (lambda: tensor()[:13:2], lambda t: t.as_strided_((5,), (3,))),
+    "permuted again": (lambda: tensor().view(8, 8, 16).mT, lambda t: t.transpose_(0, 1)),
+    "put in order": (lambda: square().T, REREAD["t_"][1]),
+}
+
+
+@pytest.mark.parametrize("way", REORDERED)
+def test_segments_end_when_their_buffer_would_list_others(reg, way):
+    make, change = REORDERED[way]
+    array = make()
+    span, pieces = memtype.extent(array), memtype.segments(array)
+    batch, row = reg.acquire_many(pieces), reg.acquire_many(pieces)[0]
+    assert batch.valid and row.valid
+    change(array)
+    assert memtype.extent(array) == span and memtype.segments(array).tolist() != pieces.tolist()
+    assert not batch.valid and not row.valid
+    with pytest.raises(ValueError, match="segments again"):
+        reg.acquire_many(pieces)
+    assert reg.acquire_many(memtype.segments(array)).valid
+
+
+def test_segments_outlast_a_reshape_that_leaves_them_as_they_are(reg):
+    whole, gapped = square(), square()[:4, :4]
+    batches = [reg.acquire_many(memtype.segments(each)) for each in (whole, gapped)]
+    whole.resize_(8, 128)
+    gapped.unsqueeze_(1)
+    assert all(batch.valid and batch[0].valid for batch in batches)
+
+
 @pytest.mark.parametrize("length", [0, 512])
 def test_a_tensor_that_grows_in_its_storage_has_left_its_row(reg, length):
     grown = tensor()[:length]

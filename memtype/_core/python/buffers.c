@@ -281,55 +281,57 @@ bool mt_buffer_whole(PyObject *owner, mt_range *out)
     return read && out->size != MT_ANYWHERE.size;
 }
 
-static bool is_as_leased(const mt_array *now, mt_range bytes, unsigned refused, bool is_part)
+static bool is_as_leased(const mt_array *now, const mt_leased *leased)
 {
-    mt_range span = {now->buffer.view.address, now->buffer.view.nbytes};
+    mt_range span = {now->buffer.view.address, now->buffer.view.nbytes}, bytes = leased->bytes;
     return (!bytes.size || mt_contains(span, bytes.start, bytes.size)) &&
-           (is_part || span.size == bytes.size) &&
-           !((now->buffer.flags | mt_layout_flags(&now->layout, span.size)) & refused);
+           (leased->is_part || span.size == bytes.size) &&
+           !((now->buffer.flags | mt_layout_flags(&now->layout, span.size)) & leased->refused) &&
+           (!leased->pieces || leased->pieces == mt_hash_pieces(now));
 }
 
 /* mt_buffer_in_place for an owner that is a pair. An object that can no longer be read gives 0, as
  * if it had moved. */
-static int points_at(PyObject *owner, mt_range bytes, unsigned refused, bool is_part)
+static int points_at(PyObject *owner, const mt_leased *leased)
 {
     mt_array now;
     PyObject *object = mt_followed(owner);
     mt_route route = route_of(object);
     now.buffer.flags = 0;
     if (mt_read_torch_again(object, &route, mt_exporter(owner), &now))
-        return is_as_leased(&now, bytes, refused, is_part);
+        return is_as_leased(&now, leased);
     if (!mt_may_ask_python() || !mt_array_read(object, MT_NEED_OWNER, &now))
         return mt_may_ask_python() ? 0 : -1;
-    bool is_same = is_as_leased(&now, bytes, refused, is_part);
+    bool is_same = is_as_leased(&now, leased);
     Py_DECREF(now.buffer.view.owner);
     return is_same;
 }
 
 /* Whether an object that is its own owner has changed. False may come with an exception. */
-static bool has_changed(PyObject *object, mt_range bytes, unsigned refused, bool is_part)
+static bool has_changed(PyObject *object, const mt_leased *leased)
 {
     /* A numpy array can be given other strides, and by __setstate__ other memory. */
     if (route_of(object).read == read_numpy) {
         mt_array now;
         now.buffer.flags = 0;
         return mt_read_ndarray(object, MT_ANYWHERE, MT_NEED_SPAN, &now) &&
-               !is_as_leased(&now, bytes, refused, is_part);
+               !is_as_leased(&now, leased);
     }
     mt_range now; /* an object that has grown may still cover its old bytes, even if it moved */
-    return !is_part && mt_span_of(object, &now.start, &now.size) && now.size > bytes.size;
+    return !leased->is_part && mt_span_of(object, &now.start, &now.size) &&
+           now.size > leased->bytes.size;
 }
 
-int mt_buffer_in_place(PyObject *owner, mt_range bytes, unsigned refused, bool is_part)
+int mt_buffer_in_place(PyObject *owner, const mt_leased *leased)
 {
     if (mt_followed(owner))
-        return points_at(owner, bytes, refused, is_part);
+        return points_at(owner, leased);
     owner = mt_exporter(owner);
-    if (has_changed(owner, bytes, refused, is_part))
+    if (has_changed(owner, leased))
         return 0;
     if (!mt_may_ask_python())
         return -1;
-    mt_range owned;
+    mt_range owned, bytes = leased->bytes;
     if (!bytes.size ||
         (mt_buffer_whole(owner, &owned) && mt_contains(owned, bytes.start, bytes.size)))
         return 1;

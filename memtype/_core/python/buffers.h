@@ -50,14 +50,21 @@ int mt_buffer_read(PyObject *object, mt_buffer *out);
  * false, perhaps with an exception set, if only Python can find that range. */
 bool mt_buffer_whole(PyObject *owner, mt_range *out);
 
-/* Given the view.owner of an MT_CAN_MOVE buffer, returns 1 if the object still has the given bytes,
- * 0 if not, and -1 on an error. `is_part` says that those bytes were only part of the object. If it
- * is false, an object that has grown gives 0 too. So does one that now has a flag in `refused`, as
- * after a transpose in place. The call may run Python code. */
-int mt_buffer_in_place(PyObject *owner, mt_range bytes, unsigned refused, bool is_part);
+/* What a lease relies on its buffer's object to keep. */
+typedef struct {
+    mt_range bytes;
+    bool is_part;     /* those bytes were only part of the object, so it may grow */
+    unsigned refused; /* flags that it must not gain, as it would by a transpose in place */
+    uint64_t pieces;  /* if not 0, what mt_hash_pieces must still give for it */
+} mt_leased;
 
-/* If `object` is a result of memtype.segments, returns the buffer that it describes. The pointer is
- * valid while `object` is held. Otherwise returns NULL, with no exception set. */
-const mt_buffer *mt_segments_source(PyObject *object);
+/* Given the view.owner of an MT_CAN_MOVE buffer, returns 1 if the object is still as it was leased,
+ * 0 if not, and -1 on an error. The call may run Python code. */
+int mt_buffer_in_place(PyObject *owner, const mt_leased *leased);
+
+/* If `object` is a result of memtype.segments, returns the buffer that it describes, and sets
+ * `pieces` as for mt_leased. The pointer is valid while `object` is held. Otherwise returns NULL,
+ * with no exception set. */
+const mt_buffer *mt_segments_source(PyObject *object, uint64_t *pieces);
 
 #endif

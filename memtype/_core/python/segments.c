@@ -8,6 +8,7 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     mt_buffer source;
+    uint64_t pieces; /* see mt_hash_pieces */
     Py_ssize_t shape[2];
     row *rows;
 } Segments;
@@ -16,9 +17,12 @@ typedef struct {
 
 static PyTypeObject *segments_type;
 
-const mt_buffer *mt_segments_source(PyObject *object)
+const mt_buffer *mt_segments_source(PyObject *object, uint64_t *pieces)
 {
-    return Py_IS_TYPE(object, segments_type) ? &((Segments *)object)->source : NULL;
+    if (!Py_IS_TYPE(object, segments_type))
+        return NULL;
+    *pieces = ((Segments *)object)->pieces;
+    return &((Segments *)object)->source;
 }
 
 /* The contiguous inner dimensions make up one piece, whose size goes in *piece. The other
@@ -38,6 +42,25 @@ static int split(const mt_layout *at, uint64_t *piece, mt_dimensions *outer)
         }
     }
     return count;
+}
+
+static uint64_t mix(uint64_t hash, uint64_t number)
+{
+    hash = (hash ^ number) * 0x9e3779b97f4a7c15ull;
+    return hash ^ hash >> 32;
+}
+
+uint64_t mt_hash_pieces(const mt_array *array)
+{
+    if (!array->buffer.view.nbytes)
+        return 0;
+    mt_dimensions outer;
+    uint64_t piece;
+    int ndim = split(&array->layout, &piece, &outer);
+    uint64_t hash = mix(mix(0, array->layout.address), piece);
+    for (int i = 0; i < ndim; i++)
+        hash = mix(mix(hash, (uint64_t)outer.shape[i]), (uint64_t)outer.strides[i]);
+    return hash | 1;
 }
 
 /* Works from the innermost dimension outwards. For each index of a dimension, it copies the rows
@@ -183,6 +206,7 @@ PyObject *mt_segments(PyObject *Py_UNUSED(module), PyObject *object)
     mt_array array;
     if (self && mt_array_read(object, MT_NEED_OWNER, &array)) {
         self->source = array.buffer;
+        self->pieces = mt_hash_pieces(&array);
         self->shape[1] = 2;
         self->rows = make_rows(&array, &self->shape[0]);
         if (self->rows && await_values(object, array.buffer.flags))

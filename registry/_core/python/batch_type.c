@@ -72,6 +72,7 @@ static PyObject *batch_item(Batch *self, Py_ssize_t i)
         lease->owner = Py_XNewRef(buffer->view.owner);
         lease->can_move = buffer->flags & MT_CAN_MOVE;
         lease->refused = rg_wanted_for(self, (size_t)i)->refused;
+        lease->pieces = self->pieces;
         lease->is_segment = !self->wanted || row->nbytes != buffer->view.nbytes;
     }
     self->leases[i] = Py_NewRef((PyObject *)lease);
@@ -175,14 +176,16 @@ static bool is_group_valid(Batch *self, Group *group, rg_region *whole[REMEMBERE
     return true;
 }
 
-int rg_is_in_place(const rg_wanted *wanted)
+int rg_is_in_place(Batch *self, size_t row)
 {
+    const rg_wanted *wanted = rg_wanted_for(self, row);
     const mt_buffer *buffer = &wanted->buffer;
     if (!(buffer->flags & MT_CAN_MOVE) || !buffer->view.owner)
         return 1;
     PyObject *owner = Py_NewRef(buffer->view.owner);
-    mt_range bytes = {buffer->view.address, buffer->view.nbytes};
-    int in_place = rg_cache->buffers->in_place(owner, bytes, wanted->refused, false);
+    mt_leased leased = {
+        {buffer->view.address, buffer->view.nbytes}, false, wanted->refused, self->pieces};
+    int in_place = rg_cache->buffers->in_place(owner, &leased);
     Py_DECREF(owner);
     return in_place;
 }
@@ -191,7 +194,7 @@ static PyObject *batch_valid(Batch *self, PyObject *Py_UNUSED(unused))
 {
     int valid = !self->released && !self->moved && !rg_is_inherited(self->base->registry);
     for (size_t i = 0; valid > 0 && i < (self->wanted ? self->count : 1); i++)
-        self->moved |= !(valid = rg_is_in_place(rg_wanted_for(self, i)));
+        self->moved |= !(valid = rg_is_in_place(self, i));
     rg_region *whole[REMEMBERED] = {0};
     EACH_GROUP(group, self)
         valid = valid > 0 ? is_group_valid(self, group, whole) : valid;

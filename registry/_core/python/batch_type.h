@@ -30,6 +30,7 @@ typedef struct {
     /* Used when no list was given: the access that all rows need, and the buffer that the rows are
      * segments of, if any. */
     rg_wanted source;
+    uint64_t pieces;   /* as in mt_leased; 0 unless the rows are segments */
     PyObject *items;   /* holds each `wanted.object`, until the rows are acquired */
     PyObject **leases; /* NULL, or for each row NULL or the Lease that it has become */
 } Batch;
@@ -37,7 +38,7 @@ typedef struct {
 /* Makes a batch with no groups, whose rows are not yet set. */
 Batch *rg_new_batch(Base *base, size_t count);
 PyObject *rg_batch_exit(PyObject *batch, PyObject *unused);
-int rg_is_in_place(const rg_wanted *wanted); /* as mt_buffer_in_place */
+int rg_is_in_place(Batch *self, size_t row); /* as mt_buffer_in_place */
 
 mt_inline rg_wanted *rg_wanted_for(Batch *self, size_t row)
 {

@@ -32,6 +32,7 @@ Lease *rg_lease_new(Base *base, rg_region *region, rg_role role, uint64_t addres
     self->owner = owner;
     self->address = address;
     self->nbytes = nbytes;
+    self->pieces = 0;
     self->role = (uint8_t)role;
     self->held = true;
     self->released_by_batch = self->can_move = self->moved = self->finalized = self->collected =
@@ -107,9 +108,9 @@ int rg_lease_is_valid(Lease *self)
     if (self->region && self->role == RG_OBSERVES && !RG_GET(self->region->published))
         return 0;
     PyObject *owner = Py_XNewRef(self->can_move ? self->owner : NULL);
-    mt_range bytes = {self->address, self->nbytes};
-    int in_place =
-        owner ? rg_cache->buffers->in_place(owner, bytes, self->refused, self->is_segment) : 1;
+    mt_leased leased = {
+        {self->address, self->nbytes}, self->is_segment, self->refused, self->pieces};
+    int in_place = owner ? rg_cache->buffers->in_place(owner, &leased) : 1;
     Py_XDECREF(owner);
     self->moved |= !in_place; /* never reset: new memory could have the same address */
     /* Test `held` again: the call above can run Python code, which lets another thread release the
