@@ -13,7 +13,7 @@ from memtype._buffers.description import (
     loaded_class,
     located_bounds,
 )
-from memtype._buffers.protocols import describe, followed, from_buffer
+from memtype._buffers.protocols import describe, followed, from_buffer, on_named_stream
 
 _owns_data = operator.attrgetter("flags.owndata")
 
@@ -22,6 +22,8 @@ def handler(kind: type) -> Handler | None:
     if issubclass(kind, loaded_class("numpy.ma", "MaskedArray")):
         return Handler("python", _describe_masked, _base, _bounds, "always", _owns_data)
     if issubclass(kind, loaded_class("numpy", "ndarray")):
+        if hasattr(kind, "__cuda_array_interface__"):
+            return Handler("python", _describe_shared, _base, _bounds, "always", _owns_data)
         # resize(refcheck=False) and __setstate__ move an array's memory, even while it is exported.
         return Handler("numpy", _describe, _base, _bounds, "always", _owns_data)
     if kind.__name__ == "DummyArray" and kind.__module__.startswith("numpy."):
@@ -50,6 +52,19 @@ def _bounds(array: Any) -> Bounds | None:
 def _describe(array: Any) -> Description:
     caveat = HOLDS_OBJECTS if array.dtype.hasobject else None
     return from_buffer(array)._replace(dtype=array.dtype, caveat=caveat)
+
+
+def _describe_shared(array: Any) -> Description:
+    """An array that a GPU uses too, such as Numba's managed and mapped arrays.
+
+    Their slices have no CUDA array interface, so the stream comes from the array that was sliced.
+    """
+    found, whole = followed(_describe(array), array), array
+    while isinstance(whole, type(array)):
+        if (interface := getattr(whole, "__cuda_array_interface__", None)) is not None:
+            return on_named_stream(found, interface)
+        whole = _base(whole)
+    return found
 
 
 def _describe_masked(array: Any) -> Description:

@@ -234,9 +234,8 @@ def _from_interface(buffer: object, interface: Any, name: str) -> Description:
     try:
         found = _parse(buffer, interface, name)
         is_empty = not _core.measure(found)[1]
-        if name == _CUDA and interface.get("stream") is not None:
-            handle = waiting.checked_handle(interface["stream"])
-            found = found._replace(work=lambda vendor, at: waiting.stream(vendor, handle, at))
+        if name == _CUDA:
+            found = on_named_stream(found, interface)
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
         raise ValueError(f"{type(buffer).__name__}.{name} is malformed: {error!r}") from error
     if name == _SYCL:
@@ -252,6 +251,14 @@ def _from_interface(buffer: object, interface: Any, name: str) -> Description:
         return found._replace(place=ON_HOST)
     on_gpu = (MemType.DEVICE, devices.gpu_backend(buffer), None)
     return found._replace(place=devices.declared_place(buffer, on_gpu))
+
+
+def on_named_stream(found: Description, interface: Any) -> Description:
+    """Makes a lease wait for the stream that a CUDA array interface names, if it names one."""
+    if interface.get("stream") is None:
+        return found
+    handle = waiting.checked_handle(interface["stream"])
+    return found._replace(work=lambda vendor, at: waiting.stream(vendor, handle, at))
 
 
 def _parse(buffer: object, interface: Any, name: str) -> Description:

@@ -89,6 +89,19 @@ OTHERS_ON_A_GPU = {
                 old += gpu.peek(lease.address) != value
         assert old == 0 and pending > 100, (old, pending)
     """,
+    "numba": """
+        from numba import cuda
+        stream = gpu.new_stream()
+        for make in (cuda.managed_array, cuda.mapped_array):
+            array = make(4096, "u1", stream=cuda.external_stream(int(stream)))
+            for value, part in enumerate((array, array[8:]), 1):
+                reg.acquire(part).release()
+                go = gpu.hold(stream)
+                gpus.cuda.call("cuMemsetD8Async", array.ctypes.data, value, 4096, stream)
+                early = reg.try_acquire(part)
+                with soon(go, 0.05), reg.acquire(part) as lease:
+                    assert early is None and lease.valid and part[-1] == value
+    """,
     "cupy": """
         work = gpus.Cupy(gpu)
         array = work.empty()
@@ -131,7 +144,7 @@ PRELUDE = """
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize("framework", OTHERS_ON_A_GPU)
-def test_jax_dlpack_and_torchs_graphs_on_a_gpu(framework):
+def test_other_frameworks_dlpack_and_torchs_graphs_on_a_gpu(framework):
     if not importlib.util.find_spec(framework):
         pytest.skip(f"needs {framework}")
     settings = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAX_PLATFORMS": "cuda,cpu"}
@@ -165,6 +178,33 @@ def test_an_address_waits_for_both_frameworks_once_they_have_started(gpu_type, s
             assert reg.try_acquire(address, 8) is None
             go()
             reg.try_acquire(address, 8).release()
+
+
+class Shared(np.ndarray):
+    """As in Numba's managed arrays, slices and copies keep the class but not the stream."""
+
+    @property
+    def __cuda_array_interface__(self):
+        return self.__array_interface__ | {"stream": self.stream}
+
+
+@pytest.mark.standin
+def test_a_numpy_array_that_names_a_stream_waits_for_it(on_cuda, stack, reg):
+    gpu, address = on_cuda.gpu, int(gpus.cuda.call("cuMemAllocManaged", 64, 1))
+    stack.callback(gpus.cuda.call, "cuMemFree", address)
+    array = np.frombuffer((ctypes.c_char * 64).from_address(address), np.uint8).view(Shared)
+    stream = gpu.new_stream()
+    array.stream = int(stream)
+    views, copy = (array, array[8:], array[8:][8:]), array.copy()
+    for each in (*views, copy):
+        reg.acquire(each).release()
+    go = gpu.hold(stream)
+    assert [reg.try_acquire(each) for each in views] == [None] * 3
+    reg.try_acquire(copy).release()
+    go()
+    for each in views:
+        with reg.try_acquire(each) as lease:
+            assert lease.valid and (lease.address, lease.nbytes) == (each.ctypes.data, each.nbytes)
 
 
 def test_a_dlpack_producer_is_given_a_stream_to_order(gpu_type, stack, reg):
