@@ -159,7 +159,7 @@ def weights(owners: Owners, quick: bool) -> None:
     def allocate() -> None:
         for number in range(WEIGHTS):
             state[f"layer.{number}"] = torch.empty(
-                WEIGHT_BYTES, dtype=torch.uint8, device=owners.device
+                WEIGHT_BYTES // 2, dtype=torch.bfloat16, device=owners.device
             )
 
     steps = {
