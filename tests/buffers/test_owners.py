@@ -263,8 +263,9 @@ def test_segments_end_when_their_buffer_would_list_others(reg, way):
 
 
 def test_segments_outlast_a_reshape_that_leaves_them_as_they_are(reg):
-    whole, gapped = square(), square()[:4, :4]
-    batches = [reg.acquire_many(memtype.segments(each)) for each in (whole, gapped)]
+    whole, gapped, spaced = square(), square()[:4, :4], tensor()[:64:2]
+    batches = [reg.acquire_many(memtype.segments(each)) for each in (whole, gapped, spaced)]
+    spaced.data = spaced.view(4, 8)
     whole.resize_(8, 128)
     gapped.unsqueeze_(1)
     assert all(batch.valid and batch[0].valid for batch in batches)

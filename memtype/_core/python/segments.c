@@ -58,8 +58,13 @@ uint64_t mt_hash_pieces(const mt_array *array)
     uint64_t piece;
     int ndim = split(&array->layout, &piece, &outer);
     uint64_t hash = mix(mix(0, array->layout.address), piece);
-    for (int i = 0; i < ndim; i++)
-        hash = mix(mix(hash, (uint64_t)outer.shape[i]), (uint64_t)outer.strides[i]);
+    while (ndim--) {
+        uint64_t steps = (uint64_t)outer.shape[ndim], stride = (uint64_t)outer.strides[ndim];
+        /* Dimensions that continue one another list the same pieces as a single one. */
+        while (ndim && (uint64_t)outer.strides[ndim - 1] == steps * stride)
+            steps *= (uint64_t)outer.shape[--ndim];
+        hash = mix(mix(hash, steps), stride);
+    }
     return hash | 1;
 }
 
