@@ -20,10 +20,10 @@ _owns_data = operator.attrgetter("flags.owndata")
 
 def handler(kind: type) -> Handler | None:
     if issubclass(kind, loaded_class("numpy.ma", "MaskedArray")):
-        return Handler("python", _describe_masked, _base, _bounds, "always", _owns_data)
+        return Handler("numpy span", _describe_masked, _base, _bounds, "always", _owns_data)
     if issubclass(kind, loaded_class("numpy", "ndarray")):
         if hasattr(kind, "__cuda_array_interface__"):
-            return Handler("python", _describe_shared, _base, _bounds, "always", _owns_data)
+            return Handler("numpy span", _describe_shared, _base, _bounds, "always", _owns_data)
         # resize(refcheck=False) and __setstate__ move an array's memory, even while it is exported.
         return Handler("numpy", _describe, _base, _bounds, "always", _owns_data)
     if kind.__name__ == "DummyArray" and kind.__module__.startswith("numpy."):

@@ -181,6 +181,29 @@ def test_a_numpy_view_outside_what_it_was_cut_from(refused):
     refused(tail, ValueError, "outside the ndarray")
 
 
+class Shared(np.ndarray):
+    reads = 0
+
+    @property
+    def __cuda_array_interface__(self):
+        self.reads += 1
+        return self.__array_interface__
+
+
+@pytest.mark.parametrize("kind", [Shared, np.ma.MaskedArray])
+def test_a_plain_view_of_a_subclass_that_has_shrunk(refused, kind):
+    whole = np.empty_like(np.zeros(64).view(kind))
+    tail = np.asarray(whole)[32:]
+    np.ndarray.resize(whole, 4, refcheck=False)
+    refused(tail, ValueError, f"outside the {kind.__name__}")
+
+
+def test_finding_the_bounds_of_a_subclass_does_not_describe_it_again(reg):
+    whole = Shared(64)
+    reg.acquire(whole).release()
+    assert whole.reads == 1
+
+
 def test_acquire_follows_longer_chains_than_detect(torch, reg):
     tensor, array = torch.zeros(1024), np.zeros(64)
     views = [tensor.numpy()[1:], memoryview(array), np.lib.stride_tricks.as_strided(array, (65,))]

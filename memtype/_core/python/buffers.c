@@ -59,7 +59,9 @@ static bool read_own_view(PyObject *object, const mt_route *Py_UNUSED(route), mt
     return read;
 }
 
-static mt_reader read_numpy, read_export;
+static mt_reader read_numpy, read_numpy_span, read_export;
+
+mt_inline bool is_numpy(mt_reader *read) { return read == read_numpy || read == read_numpy_span; }
 
 /* The readers, under the names that memtype._buffers.route returns. */
 static const struct {
@@ -70,6 +72,7 @@ static const struct {
     {"fixed export", mt_read_fixed_export, true},
     {"export", read_export, true},
     {"numpy", read_numpy, false},
+    {"numpy span", read_numpy_span, false},
     {"torch", mt_read_torch, false},
     {"cupy", mt_read_cupy, false},
     {"jax", mt_read_jax, false},
@@ -173,7 +176,7 @@ static bool base_range(PyObject *base, mt_need need, mt_range *out)
     bool is_exported = false;
     while (base) {
         mt_reader *read = route_of(base).read;
-        if (read == read_numpy) {
+        if (is_numpy(read)) {
             const ndarray *array = (const ndarray *)base;
             if (!mt_is_view(array))
                 return mt_owned_range(array, out);
@@ -207,6 +210,12 @@ static bool read_numpy(PyObject *object, const mt_route *Py_UNUSED(route), mt_ne
     mt_range owned = MT_ANYWHERE;
     return (!mt_is_view(array) || base_range(array->base, need, &owned)) &&
            mt_read_ndarray(object, owned, need, out);
+}
+
+/* For a subclass with a mask or a stream, which only Python can read. */
+static bool read_numpy_span(PyObject *object, const mt_route *route, mt_need need, mt_array *out)
+{
+    return need == MT_NEED_SPAN && read_numpy(object, route, need, out);
 }
 
 static bool read_export(PyObject *object, const mt_route *route, mt_need need, mt_array *out)
@@ -311,7 +320,7 @@ static int points_at(PyObject *owner, const mt_leased *leased)
 static bool has_changed(PyObject *object, const mt_leased *leased)
 {
     /* A numpy array can be given other strides, and by __setstate__ other memory. */
-    if (route_of(object).read == read_numpy) {
+    if (is_numpy(route_of(object).read)) {
         mt_array now;
         now.buffer.flags = 0;
         return mt_read_ndarray(object, MT_ANYWHERE, MT_NEED_SPAN, &now) &&
