@@ -74,3 +74,43 @@ unsigned mt_layout_flags(const mt_layout *at, uint64_t nbytes)
         return 0;
     return is_dense(at) ? MT_PERMUTED : MT_NOT_DENSE;
 }
+
+int mt_split(const mt_layout *at, uint64_t *piece, mt_dimensions *outer)
+{
+    int inner = at->ndim, count = 0;
+    *piece = at->itemsize;
+    while (inner && (!at->strides || at->shape[inner - 1] == 1 ||
+                     at->strides[inner - 1] * at->stride_unit == (int64_t)*piece))
+        *piece *= (uint64_t)at->shape[--inner];
+    for (int i = 0; i < inner; i++) {
+        if (at->shape[i] > 1) {
+            outer->shape[count] = at->shape[i];
+            outer->strides[count++] = at->strides[i] * at->stride_unit;
+        }
+    }
+    return count;
+}
+
+static uint64_t mix(uint64_t hash, uint64_t number)
+{
+    hash = (hash ^ number) * 0x9e3779b97f4a7c15ull;
+    return hash ^ hash >> 32;
+}
+
+uint64_t mt_hash_pieces(const mt_layout *at, uint64_t nbytes)
+{
+    if (!nbytes)
+        return 0;
+    mt_dimensions outer;
+    uint64_t piece;
+    int ndim = mt_split(at, &piece, &outer);
+    uint64_t hash = mix(mix(0, at->address), piece);
+    while (ndim--) {
+        uint64_t steps = (uint64_t)outer.shape[ndim], stride = (uint64_t)outer.strides[ndim];
+        /* Dimensions that continue one another list the same pieces as a single one. */
+        while (ndim && (uint64_t)outer.strides[ndim - 1] == steps * stride)
+            steps *= (uint64_t)outer.shape[--ndim];
+        hash = mix(mix(hash, steps), stride);
+    }
+    return hash | 1;
+}

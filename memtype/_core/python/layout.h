@@ -25,9 +25,15 @@ bool mt_malformed(const char *why); /* sets a ValueError and gives false */
 /* Fills the dimensions in from tuples; `strides` counts bytes, or is None. May raise. */
 bool mt_read_dimensions(PyObject *shape, PyObject *strides, mt_dimensions *room, mt_layout *out);
 
-/* The next two functions take a layout that mt_measure has accepted. */
+/* The next four functions take a layout that mt_measure has accepted. */
 void mt_own_dimensions(mt_layout *at, mt_dimensions *room);     /* copies them to `room` */
 unsigned mt_layout_flags(const mt_layout *at, uint64_t nbytes); /* MT_PERMUTED, MT_NOT_DENSE or 0 */
+/* The contiguous inner dimensions make up one piece, whose size goes in *piece. The other
+ * dimensions go in `outer`, except for those of length 1. Returns the number of dimensions in
+ * `outer`. */
+int mt_split(const mt_layout *at, uint64_t *piece, mt_dimensions *outer);
+/* A hash of the pieces that memtype.segments would list, in their order. 0 if there are none. */
+uint64_t mt_hash_pieces(const mt_layout *at, uint64_t nbytes);
 
 mt_inline mt_layout mt_flat_layout(uint64_t address, uint64_t nbytes)
 {

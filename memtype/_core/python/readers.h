@@ -78,9 +78,6 @@ bool mt_storage_range(PyObject *storage, mt_range *out);
 
 /* segments.c */
 PyObject *mt_segments(PyObject *module, PyObject *object);
-/* A hash of the pieces that memtype.segments would list, and of their order. 0 if there are none.
- */
-uint64_t mt_hash_pieces(const mt_array *array);
 
 /* Call this after a reader has declined. It clears the reader's error and returns true, unless the
  * error is an interrupt or an exit. */

@@ -25,49 +25,6 @@ const mt_buffer *mt_segments_source(PyObject *object, uint64_t *pieces)
     return &((Segments *)object)->source;
 }
 
-/* The contiguous inner dimensions make up one piece, whose size goes in *piece. The other
- * dimensions go in `outer`, except for those of length 1. Returns the number of dimensions in
- * `outer`. */
-static int split(const mt_layout *at, uint64_t *piece, mt_dimensions *outer)
-{
-    int inner = at->ndim, count = 0;
-    *piece = at->itemsize;
-    while (inner && (!at->strides || at->shape[inner - 1] == 1 ||
-                     at->strides[inner - 1] * at->stride_unit == (int64_t)*piece))
-        *piece *= (uint64_t)at->shape[--inner];
-    for (int i = 0; i < inner; i++) {
-        if (at->shape[i] > 1) {
-            outer->shape[count] = at->shape[i];
-            outer->strides[count++] = at->strides[i] * at->stride_unit;
-        }
-    }
-    return count;
-}
-
-static uint64_t mix(uint64_t hash, uint64_t number)
-{
-    hash = (hash ^ number) * 0x9e3779b97f4a7c15ull;
-    return hash ^ hash >> 32;
-}
-
-uint64_t mt_hash_pieces(const mt_array *array)
-{
-    if (!array->buffer.view.nbytes)
-        return 0;
-    mt_dimensions outer;
-    uint64_t piece;
-    int ndim = split(&array->layout, &piece, &outer);
-    uint64_t hash = mix(mix(0, array->layout.address), piece);
-    while (ndim--) {
-        uint64_t steps = (uint64_t)outer.shape[ndim], stride = (uint64_t)outer.strides[ndim];
-        /* Dimensions that continue one another list the same pieces as a single one. */
-        while (ndim && (uint64_t)outer.strides[ndim - 1] == steps * stride)
-            steps *= (uint64_t)outer.shape[--ndim];
-        hash = mix(mix(hash, steps), stride);
-    }
-    return hash | 1;
-}
-
 /* Works from the innermost dimension outwards. For each index of a dimension, it copies the rows
  * made so far and shifts them by that dimension's stride. */
 static void fill(row *rows, row first, const mt_dimensions *outer, int ndim)
@@ -93,7 +50,7 @@ static row *make_rows(const mt_array *array, Py_ssize_t *count)
 {
     mt_dimensions outer;
     row first = {.address = array->layout.address};
-    int ndim = array->buffer.view.nbytes ? split(&array->layout, &first.nbytes, &outer) : 0;
+    int ndim = array->buffer.view.nbytes ? mt_split(&array->layout, &first.nbytes, &outer) : 0;
     bool too_many = false;
     *count = array->buffer.view.nbytes != 0;
     for (int i = 0; i < ndim; i++)
@@ -211,7 +168,7 @@ PyObject *mt_segments(PyObject *Py_UNUSED(module), PyObject *object)
     mt_array array;
     if (self && mt_array_read(object, MT_NEED_OWNER, &array)) {
         self->source = array.buffer;
-        self->pieces = mt_hash_pieces(&array);
+        self->pieces = mt_hash_pieces(&array.layout, array.buffer.view.nbytes);
         self->shape[1] = 2;
         self->rows = make_rows(&array, &self->shape[0]);
         if (self->rows && await_values(object, array.buffer.flags))
