@@ -1,5 +1,6 @@
 """Validates the numbers that callers pass."""
 
+import numbers
 import operator
 import sys
 from typing import Any
@@ -19,6 +20,8 @@ def whole_number(value: Any, name: str, below: int = TOP) -> int:
 
 
 def _pointer_value(address: Any) -> Any:
+    if isinstance(address, numbers.Integral):  # from numpy 2.6, its integers also have __dlpack__
+        return address
     ctypes = sys.modules.get("ctypes")
     if ctypes and isinstance(address, ctypes.c_void_p | ctypes._Pointer):
         return ctypes.cast(address, ctypes.c_void_p).value or 0

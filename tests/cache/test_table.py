@@ -126,10 +126,19 @@ def test_nothing_is_recorded_or_forgotten_in_0_bytes(bare):
     assert bounds(bare) == [(10, 20)]
 
 
+class ExportedInteger(np.uint64):
+    """As every scalar of numpy 2.6, it offers DLPack."""
+
+    def __dlpack__(self, **options):
+        return np.array(self).__dlpack__(**options)
+
+
 def test_the_forms_of_an_address(bare):
     bare.record(ctypes.c_void_p(4096), np.int64(1), DEVICE)
-    for address in (4096, ctypes.c_void_p(4096), np.uint64(4096)):
+    for address in (4096, ctypes.c_void_p(4096), np.uint64(4096), ExportedInteger(4096)):
         assert bare.detect(address, nbytes=1).type is DEVICE
+    with pytest.raises(TypeError, match="pass an array alone"):
+        bare.detect(np.array(4096), nbytes=1)
     assert bare.detect(4096).type is DEVICE
     cuda = pytest.importorskip("cuda.bindings.driver")
     assert bare.detect(cuda.CUdeviceptr(4096), 1).type is DEVICE
