@@ -227,7 +227,7 @@ def test_hits_on_a_pool_that_is_published_twice_take_no_memory(reg, cache):
 @needs_plain_malloc
 def test_a_first_hit_makes_no_system_call():
     """In particular no mmap, which waits for as long as another thread is pinning memory."""
-    output = run_python("""
+    code = """
         import os
         from memtype import MemType, default_cache
         from registry import Registry
@@ -243,5 +243,7 @@ def test_a_first_hit_makes_no_system_call():
             reg.try_acquire(address, 1).release()
         os.write(1, b"hit")
         os._exit(0)
-    """)
+    """
+    # Python's own allocator may map a new arena at any moment. malloc grows by brk instead.
+    output = run_python(code, {"PYTHONMALLOC": "malloc"})
     assert output == "hit"
