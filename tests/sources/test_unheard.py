@@ -149,10 +149,16 @@ def test_a_wrapper_is_found_whatever_code_is_round_it(tmp_path):
         "after_its_caller": "mov $202, %edi; jmp 1f; 1: mov %rdi, %rax; syscall; ret; nop",
         "before_padding": "mov %rdi, %rax; syscall; ret; .byte 0",
         "before_an_error_test": "mov %rdi, %rax; syscall; cmp $-4096, %eax",
+        "after_far_load": "mov $11, %eax; cld; mov 0x50f30f9(%rip), %rdi; syscall; push %rbx; ret",
         "from_a_struct": "mov 8(%rdi), %rax; mov (%rdi), %rdi; syscall; ret; nop",
     }
-    futex_loop = "mov $202, %r8d; 1: mov %r8, %rax; syscall; test %eax, %eax; jne 1b"
-    for name, code in {**wrappers, "futex_loop": futex_loop}.items():
+    harmless = {
+        "futex_loop": "mov $202, %r8d; 1: mov %r8, %rax; syscall; test %eax, %eax; jne 1b",
+        # As in Numba's LLVM: the top half of these offsets is the two bytes of `syscall`.
+        "far_address": "mov $11, %eax; ret; lea 0x50f30f9(%rip), %rdi; push %rbx; ret",
+        "far_load": "mov $11, %eax; ret; mov 0x50f30f9(%rip), %r9; push %rbx; ret",
+    }
+    for name, code in (wrappers | harmless).items():
         command = ["cc", "-shared", "-nostdlib", "-Wa,--noexecstack", "-x", "assembler", "-"]
         subprocess.run([*command, "-o", tmp_path / name], input=f"{code}\n".encode(), check=True)
     found = run(f"""
