@@ -150,6 +150,8 @@ def test_a_wrapper_is_found_whatever_code_is_round_it(tmp_path):
         "before_padding": "mov %rdi, %rax; syscall; ret; .byte 0",
         "before_an_error_test": "mov %rdi, %rax; syscall; cmp $-4096, %eax",
         "after_far_load": "mov $11, %eax; cld; mov 0x50f30f9(%rip), %rdi; syscall; push %rbx; ret",
+        "after_a_load": "mov $11, %eax; cld; mov (%rbx), %rdi; mov %edx, %esi; syscall; cld; ret",
+        "like_a_far_load": "mov $9, %eax; lea 5(%rbx,%rcx,4), %r9; xor %edi, %edi; syscall; ret",
         "from_a_struct": "mov 8(%rdi), %rax; mov (%rdi), %rdi; syscall; ret; nop",
     }
     harmless = {

@@ -144,9 +144,9 @@ static bool looks_like_offset(const uint8_t *call)
     return call[2] == 0 || call[2] == 0xff || call[3] == 0 || call[3] == 0xff;
 }
 
-/* Whether the two bytes of `syscall` end a 64-bit lea or load at an offset from rip. They do for
- * data about 81 MiB away, so this is common in a library as large as LLVM. */
-static bool ends_far_operand(const uint8_t *start, const uint8_t *call)
+/* Whether the two bytes of `syscall` could be the end of a 64-bit lea or load at an offset from
+ * rip. Data about 81 MiB ahead has such an offset, as is common in a library as large as LLVM. */
+static bool looks_like_far_operand(const uint8_t *start, const uint8_t *call)
 {
     return call - start >= 5 && (call[-5] == 0x48 || call[-5] == 0x4c) &&
            (call[-4] == 0x8d || call[-4] == 0x8b) && (call[-3] & 0xc7) == 5;
@@ -155,9 +155,7 @@ static bool ends_far_operand(const uint8_t *start, const uint8_t *call)
 /* `start` is the first byte that may be read. */
 static bool is_memory_call(const uint8_t *start, const uint8_t *call)
 {
-    if (ends_far_operand(start, call))
-        return false;
-    bool doubtful = looks_like_offset(call);
+    bool doubtful = looks_like_offset(call) || looks_like_far_operand(start, call);
     for (const uint8_t *at = call; at-- > start && call - at <= LONGEST_RUN;) {
         instruction first = decode(at);
         if (!first.length || first.target != RAX || at + first.length > call)
