@@ -10,12 +10,12 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from memtype import _core
 from memtype._buffers import waiting as waiting  # the import registers its functions with C
-from memtype._buffers.description import Description, Flag, Handler, Work, located_bounds
+from memtype._buffers.description import Description, FindWork, Flag, Handler, Work, located_bounds
 from memtype._fork import importing, late
 from memtype._types import MemType
 
@@ -78,10 +78,11 @@ def describe(buffer: object) -> Description:
         flags = found.flags | (Flag.NOT_VALUES if found.caveat else 0)
         flags |= Flag.HAS_CONTEXT if found.context is not None else 0
         found = found._replace(flags=flags)
-    if found.work:
-        owner = _Queued(found.owner, found.work), buffer
-        found = found._replace(owner=owner, flags=found.flags | Flag.NAMES_ITS_WORK)
     is_cut_from_another = handler.parent and found.flags & Flag.CAN_MOVE
+    lineage = _lineage(buffer) if is_cut_from_another else ()
+    if work := found.work or next(filter(None, (how.work(each) for each, how in lineage)), None):
+        owner = _Queued(found.owner, work), buffer
+        found = found._replace(owner=owner, work=work, flags=found.flags | Flag.NAMES_ITS_WORK)
     if not is_cut_from_another or in_place(buffer, *_core.measure(found)[:2]):
         return found
     root, handler = _root(buffer)
@@ -183,7 +184,7 @@ class _Queued(NamedTuple):
     """Keeps a buffer's memory alive, and has a function that returns the work queued on it."""
 
     holder: object
-    work: Callable[[str | None, int], Work]
+    work: FindWork
 
 
 @_core.provide
@@ -191,13 +192,18 @@ def own_work(owner: tuple[_Queued, object], backend: str | None, device: int) ->
     return owner[0].work(backend, device)
 
 
-def _root(buffer: object) -> tuple[object, Handler]:
+def _lineage(buffer: object) -> Iterator[tuple[object, Handler]]:
+    """The buffer, the object that it is a view of, and so on, each with its handler."""
     while True:
         handler = _handler(type(buffer))
-        parent = handler.parent(buffer) if handler.parent else None
-        if parent is None:
-            return buffer, handler
-        buffer = parent
+        yield buffer, handler
+        if not handler.parent or (buffer := handler.parent(buffer)) is None:
+            return
+
+
+def _root(buffer: object) -> tuple[object, Handler]:
+    *_, root = _lineage(buffer)
+    return root
 
 
 def allocation(buffer: object, allocated: bool = False) -> tuple[object, tuple[int, int] | None]:

@@ -31,6 +31,9 @@ It is either a function that tells whether the work is done, or a GPU's stream o
 the vendor's calls, the handle, the device (-1 if not known), and whether it is an event.
 """
 
+FindWork = Callable[[str | None, int], Work]
+"""A function that takes the memory's vendor and device, and returns the work queued on it."""
+
 
 class Flag:
     """The bits of mt_buffer.flags, which buffers.h explains."""
@@ -70,8 +73,7 @@ class Description(NamedTuple):
     """Anything that `dtypes.name` takes."""
     caveat: str | None = None
     """Why the raw bytes differ from the array's values, and what the user can do about it."""
-    work: Callable[[str | None, int], Work] | None = None
-    """A function that takes the memory's vendor and device, and returns the work queued on it."""
+    work: FindWork | None = None
     context: object = None
     """The SYCL context or queue that the object carries."""
     place: Place = NOWHERE
@@ -102,6 +104,8 @@ class Handler(NamedTuple):
     An allocator leaves the pages of a live allocation alone. The pages of a mapping are the
     program's, which may discard any of them.
     """
+    work: Callable[[Any], FindWork | None] = lambda _: None
+    """`Description.work` for this object, and for the views cut from it that name no work."""
 
 
 def lies_in(description: Description, bounds: Bounds) -> bool:

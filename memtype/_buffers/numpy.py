@@ -9,23 +9,25 @@ from memtype._buffers.description import (
     HOLDS_OBJECTS,
     Bounds,
     Description,
+    FindWork,
     Handler,
     loaded_class,
     located_bounds,
 )
-from memtype._buffers.protocols import describe, followed, from_buffer, on_named_stream
+from memtype._buffers.protocols import describe, followed, from_buffer, named_work
 
 _owns_data = operator.attrgetter("flags.owndata")
 
 
 def handler(kind: type) -> Handler | None:
-    if issubclass(kind, loaded_class("numpy.ma", "MaskedArray")):
-        return Handler("numpy span", _describe_masked, _base, _bounds, "always", _owns_data)
     if issubclass(kind, loaded_class("numpy", "ndarray")):
-        if hasattr(kind, "__cuda_array_interface__"):
-            return Handler("numpy span", _describe_shared, _base, _bounds, "always", _owns_data)
         # resize(refcheck=False) and __setstate__ move an array's memory, even while it is exported.
-        return Handler("numpy", _describe, _base, _bounds, "always", _owns_data)
+        plain = Handler("numpy", _describe, _base, _bounds, "always", _owns_data)
+        if issubclass(kind, loaded_class("numpy.ma", "MaskedArray")):
+            return plain._replace(route="numpy span", describe=_describe_masked)
+        if hasattr(kind, "__cuda_array_interface__"):  # as Numba's managed and mapped arrays have
+            return plain._replace(route="numpy span", describe=_describe_followed, work=_gpu_work)
+        return plain
     if kind.__name__ == "DummyArray" and kind.__module__.startswith("numpy."):
         # as_strided puts a DummyArray between a view and its base.
         return Handler(None, describe, operator.attrgetter("base"))
@@ -54,22 +56,18 @@ def _describe(array: Any) -> Description:
     return from_buffer(array)._replace(dtype=array.dtype, caveat=caveat)
 
 
-def _describe_shared(array: Any) -> Description:
-    """An array that a GPU uses too, such as Numba's managed and mapped arrays.
+def _describe_followed(array: Any) -> Description:
+    """For an array that can gain a mask or a stream at any time."""
+    return followed(_describe(array), array)
 
-    Their slices have no CUDA array interface, so the stream comes from the array that was sliced.
-    """
-    found, whole = followed(_describe(array), array), array
-    while isinstance(whole, type(array)):
-        if (interface := getattr(whole, "__cuda_array_interface__", None)) is not None:
-            return on_named_stream(found, interface)
-        whole = _base(whole)
-    return found
+
+def _gpu_work(array: Any) -> FindWork | None:
+    # The attribute is missing from a slice or a copy of one of Numba's arrays.
+    return named_work(getattr(array, "__cuda_array_interface__", {}))
 
 
 def _describe_masked(array: Any) -> Description:
-    # The array is followed, because its elements can be masked at any time.
-    found, masks = followed(_describe(array), array), sys.modules["numpy.ma"]
+    found, masks = _describe_followed(array), sys.modules["numpy.ma"]
     mask = masks.getmask(array)
     if found.caveat or not (masks.flatten_mask(mask) if mask.dtype.names else mask).any():
         return found

@@ -22,6 +22,7 @@ from memtype._buffers.description import (
     ON_HOST,
     Bounds,
     Description,
+    FindWork,
     Flag,
     Handler,
     Work,
@@ -235,7 +236,7 @@ def _from_interface(buffer: object, interface: Any, name: str) -> Description:
         found = _parse(buffer, interface, name)
         is_empty = not _core.measure(found)[1]
         if name == _CUDA:
-            found = on_named_stream(found, interface)
+            found = found._replace(work=named_work(interface))
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
         raise ValueError(f"{type(buffer).__name__}.{name} is malformed: {error!r}") from error
     if name == _SYCL:
@@ -253,12 +254,12 @@ def _from_interface(buffer: object, interface: Any, name: str) -> Description:
     return found._replace(place=devices.declared_place(buffer, on_gpu))
 
 
-def on_named_stream(found: Description, interface: Any) -> Description:
-    """Makes a lease wait for the stream that a CUDA array interface names, if it names one."""
+def named_work(interface: Any) -> FindWork | None:
+    """The work on the stream that a CUDA array interface names. None if it names no stream."""
     if interface.get("stream") is None:
-        return found
+        return None
     handle = waiting.checked_handle(interface["stream"])
-    return found._replace(work=lambda vendor, at: waiting.stream(vendor, handle, at))
+    return lambda vendor, at: waiting.stream(vendor, handle, at)
 
 
 def _parse(buffer: object, interface: Any, name: str) -> Description:

@@ -94,7 +94,7 @@ OTHERS_ON_A_GPU = {
         stream = gpu.new_stream()
         for make in (cuda.managed_array, cuda.mapped_array):
             array = make(4096, "u1", stream=cuda.external_stream(int(stream)))
-            for value, part in enumerate((array, array[8:]), 1):
+            for value, part in enumerate((array, array[8:], memoryview(array)), 1):
                 reg.acquire(part).release()
                 go = gpu.hold(stream)
                 gpus.cuda.call("cuMemsetD8Async", array.ctypes.data, value, 4096, stream)
@@ -195,16 +195,17 @@ def test_a_numpy_array_that_names_a_stream_waits_for_it(on_cuda, stack, reg):
     array = np.frombuffer((ctypes.c_char * 64).from_address(address), np.uint8).view(Shared)
     stream = gpu.new_stream()
     array.stream = int(stream)
-    views, copy = (array, array[8:], array[8:][8:]), array.copy()
+    views, copy = (array, array[8:], array[8:][8:], memoryview(array)[8:]), array.copy()
     for each in (*views, copy):
         reg.acquire(each).release()
     go = gpu.hold(stream)
-    assert [reg.try_acquire(each) for each in views] == [None] * 3
+    assert [reg.try_acquire(each) for each in views] == [None] * 4
     reg.try_acquire(copy).release()
     go()
     for each in views:
         with reg.try_acquire(each) as lease:
-            assert lease.valid and (lease.address, lease.nbytes) == (each.ctypes.data, each.nbytes)
+            start = np.asarray(each).ctypes.data
+            assert lease.valid and (lease.address, lease.nbytes) == (start, each.nbytes)
 
 
 def test_a_dlpack_producer_is_given_a_stream_to_order(gpu_type, stack, reg):

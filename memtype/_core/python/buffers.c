@@ -176,7 +176,9 @@ static bool base_range(PyObject *base, mt_need need, mt_range *out)
     bool is_exported = false;
     while (base) {
         mt_reader *read = route_of(base).read;
-        if (is_numpy(read)) {
+        if (read == read_numpy_span && need == MT_NEED_OWNER) {
+            return false; /* the base may name a stream, which only Python can read */
+        } else if (is_numpy(read)) {
             const ndarray *array = (const ndarray *)base;
             if (!mt_is_view(array))
                 return mt_owned_range(array, out);
@@ -212,7 +214,8 @@ static bool read_numpy(PyObject *object, const mt_route *Py_UNUSED(route), mt_ne
            mt_read_ndarray(object, owned, need, out);
 }
 
-/* For a subclass with a mask or a stream, which only Python can read. */
+/* Finds the span of a numpy subclass that may have a mask or a stream. It declines to read more,
+ * because only Python can see the mask or the stream. */
 static bool read_numpy_span(PyObject *object, const mt_route *route, mt_need need, mt_array *out)
 {
     return need == MT_NEED_SPAN && read_numpy(object, route, need, out);
