@@ -1,6 +1,5 @@
 """Validates the numbers that callers pass."""
 
-import numbers
 import operator
 import sys
 from typing import Any
@@ -20,9 +19,9 @@ def whole_number(value: Any, name: str, below: int = TOP) -> int:
 
 
 def _pointer_value(address: Any) -> Any:
-    if isinstance(address, numbers.Integral):  # from numpy 2.6, its integers also have __dlpack__
-        return address
-    ctypes = sys.modules.get("ctypes")
+    ctypes, numpy = sys.modules.get("ctypes"), sys.modules.get("numpy")
+    if isinstance(address, getattr(numpy, "integer", ())):
+        return address  # not an array, though since numpy 2.6 it has __dlpack__
     if ctypes and isinstance(address, ctypes.c_void_p | ctypes._Pointer):
         return ctypes.cast(address, ctypes.c_void_p).value or 0
     if type(address).__name__ in ("CUdeviceptr", "CUdeviceptr_v2", "Pointer"):
