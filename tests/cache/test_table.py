@@ -127,7 +127,7 @@ def test_nothing_is_recorded_or_forgotten_in_0_bytes(bare):
 
 
 class ExportedInteger(np.uint64):
-    """As every scalar of numpy 2.6, it offers DLPack."""
+    """An integer that offers DLPack, as every scalar does since numpy 2.6."""
 
     def __dlpack__(self, **options):
         return np.array(self).__dlpack__(**options)

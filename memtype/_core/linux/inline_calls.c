@@ -144,8 +144,8 @@ static bool looks_like_offset(const uint8_t *call)
     return call[2] == 0 || call[2] == 0xff || call[3] == 0 || call[3] == 0xff;
 }
 
-/* Whether the two bytes of `syscall` could be the end of a 64-bit lea or load at an offset from
- * rip. Data about 81 MiB ahead has such an offset, as is common in a library as large as LLVM. */
+/* Whether the two bytes of `syscall` could really be the top half of the offset in a rip-relative
+ * 64-bit lea or load. Such an offset is about 81 MiB, so it occurs in large libraries like LLVM. */
 static bool looks_like_far_operand(const uint8_t *start, const uint8_t *call)
 {
     return call - start >= 5 && (call[-5] == 0x48 || call[-5] == 0x4c) &&

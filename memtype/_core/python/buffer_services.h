@@ -10,7 +10,7 @@ typedef struct mt_buffer_services {
     int (*read)(PyObject *object, mt_buffer *out);
     bool (*whole)(PyObject *owner, mt_range *out);
     int (*in_place)(PyObject *owner, const mt_leased *leased);
-    const mt_buffer *(*segments_source)(PyObject *object, uint64_t *pieces);
+    const mt_buffer *(*segments_source)(PyObject *object, uint64_t *pieces_hash);
     int (*wait)(mt_waiter *waiter, const mt_buffer *buffer, uint32_t kind);
 } mt_buffer_services;
 

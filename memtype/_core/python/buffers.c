@@ -299,7 +299,7 @@ static bool is_as_leased(const mt_array *now, const mt_leased *leased)
     return (!bytes.size || mt_contains(span, bytes.start, bytes.size)) &&
            (leased->is_part || span.size == bytes.size) &&
            !((now->buffer.flags | mt_layout_flags(&now->layout, span.size)) & leased->refused) &&
-           (!leased->pieces || leased->pieces == mt_hash_pieces(&now->layout, span.size));
+           (!leased->pieces_hash || leased->pieces_hash == mt_hash_pieces(&now->layout, span.size));
 }
 
 /* mt_buffer_in_place for an owner that is a pair. An object that can no longer be read gives 0, as

@@ -50,21 +50,21 @@ int mt_buffer_read(PyObject *object, mt_buffer *out);
  * false, perhaps with an exception set, if only Python can find that range. */
 bool mt_buffer_whole(PyObject *owner, mt_range *out);
 
-/* What a lease relies on its buffer's object to keep. */
+/* A buffer as it was when it was leased. The lease is valid only while the object still matches. */
 typedef struct {
     mt_range bytes;
-    bool is_part;     /* those bytes were only part of the object, so it may grow */
-    unsigned refused; /* flags that it must not gain, as it would by a transpose in place */
-    uint64_t pieces;  /* if not 0, what mt_hash_pieces must still give for it */
+    bool is_part;         /* the lease covers only part of the object, so the object may grow */
+    unsigned refused;     /* the mt_buffer.flags that the object must not gain */
+    uint64_t pieces_hash; /* for segments, mt_hash_pieces of the object; otherwise 0 */
 } mt_leased;
 
 /* Given the view.owner of an MT_CAN_MOVE buffer, returns 1 if the object is still as it was leased,
  * 0 if not, and -1 on an error. The call may run Python code. */
 int mt_buffer_in_place(PyObject *owner, const mt_leased *leased);
 
-/* If `object` is a result of memtype.segments, returns the buffer that it describes, and sets
- * `pieces` as for mt_leased. The pointer is valid while `object` is held. Otherwise returns NULL,
- * with no exception set. */
-const mt_buffer *mt_segments_source(PyObject *object, uint64_t *pieces);
+/* If `object` is a result of memtype.segments, returns the buffer that it describes, and stores the
+ * hash of its pieces. The pointer is valid while `object` is held. Otherwise returns NULL, with no
+ * exception set. */
+const mt_buffer *mt_segments_source(PyObject *object, uint64_t *pieces_hash);
 
 #endif

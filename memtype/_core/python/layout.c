@@ -107,7 +107,7 @@ uint64_t mt_hash_pieces(const mt_layout *at, uint64_t nbytes)
     uint64_t hash = mix(mix(0, at->address), piece);
     while (ndim--) {
         uint64_t steps = (uint64_t)outer.shape[ndim], stride = (uint64_t)outer.strides[ndim];
-        /* Dimensions that continue one another list the same pieces as a single one. */
+        /* Merge evenly spaced dimensions, so that a reshape does not change the hash. */
         while (ndim && (uint64_t)outer.strides[ndim - 1] == steps * stride)
             steps *= (uint64_t)outer.shape[--ndim];
         hash = mix(mix(hash, steps), stride);

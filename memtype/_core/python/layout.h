@@ -28,9 +28,9 @@ bool mt_read_dimensions(PyObject *shape, PyObject *strides, mt_dimensions *room,
 /* The next four functions take a layout that mt_measure has accepted. */
 void mt_own_dimensions(mt_layout *at, mt_dimensions *room);     /* copies them to `room` */
 unsigned mt_layout_flags(const mt_layout *at, uint64_t nbytes); /* MT_PERMUTED, MT_NOT_DENSE or 0 */
-/* The contiguous inner dimensions make up one piece, whose size goes in *piece. The other
- * dimensions go in `outer`, except for those of length 1. Returns the number of dimensions in
- * `outer`. */
+/* Splits a layout into pieces of equal size. The contiguous inner dimensions form one piece, whose
+ * size goes in *piece. The other dimensions that are longer than 1 go in `outer`, and their number
+ * is returned. */
 int mt_split(const mt_layout *at, uint64_t *piece, mt_dimensions *outer);
 /* A hash of the pieces that memtype.segments would list, in their order. 0 if there are none. */
 uint64_t mt_hash_pieces(const mt_layout *at, uint64_t nbytes);

@@ -8,7 +8,7 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     mt_buffer source;
-    uint64_t pieces; /* see mt_hash_pieces */
+    uint64_t pieces_hash; /* see mt_hash_pieces */
     Py_ssize_t shape[2];
     row *rows;
 } Segments;
@@ -17,11 +17,11 @@ typedef struct {
 
 static PyTypeObject *segments_type;
 
-const mt_buffer *mt_segments_source(PyObject *object, uint64_t *pieces)
+const mt_buffer *mt_segments_source(PyObject *object, uint64_t *pieces_hash)
 {
     if (!Py_IS_TYPE(object, segments_type))
         return NULL;
-    *pieces = ((Segments *)object)->pieces;
+    *pieces_hash = ((Segments *)object)->pieces_hash;
     return &((Segments *)object)->source;
 }
 
@@ -168,7 +168,7 @@ PyObject *mt_segments(PyObject *Py_UNUSED(module), PyObject *object)
     mt_array array;
     if (self && mt_array_read(object, MT_NEED_OWNER, &array)) {
         self->source = array.buffer;
-        self->pieces = mt_hash_pieces(&array.layout, array.buffer.view.nbytes);
+        self->pieces_hash = mt_hash_pieces(&array.layout, array.buffer.view.nbytes);
         self->shape[1] = 2;
         self->rows = make_rows(&array, &self->shape[0]);
         if (self->rows && await_values(object, array.buffer.flags))

@@ -148,11 +148,11 @@ bool mt_read_torch_again(PyObject *object, const mt_route *route, PyObject *stor
     if (route->read != mt_read_torch || !mt_is_torch_storage(storage) ||
         !read_in(storage, object, route, MT_NEED_SPAN, &tensor, out))
         return false;
-    /* Asking for the lazy bits nearly doubles the time. torch sets them only on complex tensors and
-     * on their parts, and refuses to view those as another dtype. */
+    /* Asking for the conjugate and negative bits nearly doubles the time, so skip the dtypes that
+     * cannot have them. torch sets them only on complex tensors and their imaginary parts. */
     if (tensor.code != DL_COMPLEX && tensor.code != DL_FLOAT && tensor.code != DL_BFLOAT)
         return true;
-    mt_own_dimensions(&out->layout, &out->room); /* as in `hold` */
+    mt_own_dimensions(&out->layout, &out->room); /* the next call may change the tensor */
     return has_no_lazy_bits(object);
 }
 

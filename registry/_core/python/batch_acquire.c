@@ -76,11 +76,11 @@ static bool fill_from_table(Batch *self, const Py_buffer *table, const rg_option
 }
 
 /* Makes the batch hold the buffer that its rows are segments of. */
-static bool take_source(Batch *self, const mt_buffer *source, uint64_t pieces)
+static bool take_source(Batch *self, const mt_buffer *source, uint64_t pieces_hash)
 {
     self->source.buffer = *source;
     self->source.refused = MT_NOT_VALUES;
-    self->pieces = pieces;
+    self->pieces_hash = pieces_hash;
     Py_XINCREF(source->view.owner);
     int in_place = rg_is_in_place(self, 0);
     if (!in_place)
@@ -99,8 +99,8 @@ static Batch *read_table(Base *base, PyObject *array, const rg_options *options)
             PyErr_Clear();
         return NULL;
     }
-    uint64_t pieces;
-    const mt_buffer *source = rg_cache->buffers->segments_source(array, &pieces);
+    uint64_t pieces_hash;
+    const mt_buffer *source = rg_cache->buffers->segments_source(array, &pieces_hash);
     rg_wanted wanted = {.buffer.view.readonly = source && source->view.readonly};
     Batch *self = is_table_of_words(&table) && rg_apply(base, &wanted, options)
                       ? rg_new_batch(base, (size_t)table.shape[0])
@@ -110,7 +110,7 @@ static Batch *read_table(Base *base, PyObject *array, const rg_options *options)
     PyBuffer_Release(&table);
     if (self)
         self->source.needs = wanted.needs;
-    if (self && source && !take_source(self, source, pieces))
+    if (self && source && !take_source(self, source, pieces_hash))
         Py_CLEAR(self);
     return self;
 }

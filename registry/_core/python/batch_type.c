@@ -72,7 +72,7 @@ static PyObject *batch_item(Batch *self, Py_ssize_t i)
         lease->owner = Py_XNewRef(buffer->view.owner);
         lease->can_move = buffer->flags & MT_CAN_MOVE;
         lease->refused = rg_wanted_for(self, (size_t)i)->refused;
-        lease->pieces = self->pieces;
+        lease->pieces_hash = self->pieces_hash;
         lease->is_segment = !self->wanted || row->nbytes != buffer->view.nbytes;
     }
     self->leases[i] = Py_NewRef((PyObject *)lease);
@@ -184,7 +184,7 @@ int rg_is_in_place(Batch *self, size_t row)
         return 1;
     PyObject *owner = Py_NewRef(buffer->view.owner);
     mt_leased leased = {
-        {buffer->view.address, buffer->view.nbytes}, false, wanted->refused, self->pieces};
+        {buffer->view.address, buffer->view.nbytes}, false, wanted->refused, self->pieces_hash};
     int in_place = rg_cache->buffers->in_place(owner, &leased);
     Py_DECREF(owner);
     return in_place;

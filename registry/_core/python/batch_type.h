@@ -30,9 +30,9 @@ typedef struct {
     /* Used when no list was given: the access that all rows need, and the buffer that the rows are
      * segments of, if any. */
     rg_wanted source;
-    uint64_t pieces;   /* as in mt_leased; 0 unless the rows are segments */
-    PyObject *items;   /* holds each `wanted.object`, until the rows are acquired */
-    PyObject **leases; /* NULL, or for each row NULL or the Lease that it has become */
+    uint64_t pieces_hash; /* as in mt_leased; 0 unless the rows are segments */
+    PyObject *items;      /* holds each `wanted.object`, until the rows are acquired */
+    PyObject **leases;    /* NULL, or for each row NULL or the Lease that it has become */
 } Batch;
 
 /* Makes a batch with no groups, whose rows are not yet set. */

@@ -72,7 +72,7 @@ typedef struct {
     rg_region *region; /* NULL for an empty row of a batch, and once released */
     PyObject *owner;
     uint64_t address, nbytes;
-    uint64_t pieces;       /* as in mt_leased */
+    uint64_t pieces_hash;  /* as in mt_leased */
     uint8_t role, refused; /* `refused` is as in rg_wanted */
     bool held, released_by_batch;
     bool can_move, moved; /* whether the owner can replace its memory, and whether it has done so */

@@ -32,7 +32,7 @@ Lease *rg_lease_new(Base *base, rg_region *region, rg_role role, uint64_t addres
     self->owner = owner;
     self->address = address;
     self->nbytes = nbytes;
-    self->pieces = 0;
+    self->pieces_hash = 0;
     self->role = (uint8_t)role;
     self->held = true;
     self->released_by_batch = self->can_move = self->moved = self->finalized = self->collected =
@@ -109,7 +109,7 @@ int rg_lease_is_valid(Lease *self)
         return 0;
     PyObject *owner = Py_XNewRef(self->can_move ? self->owner : NULL);
     mt_leased leased = {
-        {self->address, self->nbytes}, self->is_segment, self->refused, self->pieces};
+        {self->address, self->nbytes}, self->is_segment, self->refused, self->pieces_hash};
     int in_place = owner ? rg_cache->buffers->in_place(owner, &leased) : 1;
     Py_XDECREF(owner);
     self->moved |= !in_place; /* never reset: new memory could have the same address */
