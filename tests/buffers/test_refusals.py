@@ -11,15 +11,8 @@ import pytest
 import memtype
 from memtype import Link, MemType, choose_path, support
 from memtype.heap import ShareError, send
-from registry import Access, RegistrationError, Registry
-from tests.buffers.sending import Accepting
+from registry import Access, RegistrationError
 from tests.helpers import run_python
-
-
-@pytest.fixture
-def reg():
-    with Registry(Accepting()) as reg:
-        yield reg
 
 
 @pytest.fixture
