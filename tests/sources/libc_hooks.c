@@ -73,7 +73,6 @@ SCENARIO(routes)
 
     int segment = shmget(IPC_PRIVATE, 3 * page, 0600);
     p = guarded(5);
-    p += (uintptr_t)p % (2 * page) ? 0 : page; /* where no huge page can begin */
     HEARD(q = shmat(segment, p, SHM_REMAP), MT_FREED, p, 3 * page);
     shmctl(segment, IPC_RMID, NULL);
     CHECK(q == p && !mprotect(p + page, page, PROT_READ)); /* which cuts it into three mappings */
@@ -202,14 +201,36 @@ SCENARIO(huge_pages)
     HEARD(mmap(guard(p, 4 * MIB), page, PROT_READ, MAP_SHARED | MAP_FIXED, file, 0), MT_FREED, p,
           2 * MIB);
     HEARD(map(guard(p, 4 * MIB), page, MAP_FIXED | MAP_HUGETLB), MT_FREED, p, 2 * MIB);
-    int segment = shmget(IPC_PRIVATE, page, 0600);
-    HEARD(shmat(segment, guard(p, 4 * MIB), SHM_REMAP), MT_MAYBE_FREED, p, 2 * MIB);
-    shmctl(segment, IPC_RMID, NULL);
     CHECK(map(p, 4 * MIB, MAP_FIXED | MAP_HUGETLB | MAP_NORESERVE) == p);
     HEARD(mremap(guard(p, 4 * MIB), 2 * MIB + 1, 1, 0), MT_FREED, p + 2 * MIB, 2 * MIB);
     file = memfd_create("small", 0);
     HEARD(mmap(guard(p, 4 * MIB), page, PROT_READ, MAP_SHARED | MAP_FIXED, file, 0), MT_FREED, p,
           page);
+}
+
+/* At this address a page of any size could begin. Each call must be reported with the size that it
+ * really uses. */
+SCENARIO(aligned_replacements)
+{
+    install();
+    char *p = map((void *)(1ul << 37), 4 * MIB, 0);
+    int segment = new_segment(page, 0);
+    struct shmid_ds status;
+    CHECK(p == (char *)(1ul << 37) && !shmctl(segment, IPC_STAT, &status));
+    unsigned long attached = status.shm_nattch;
+    HEARD(CHECK(shmat(segment, guard(p, 4 * MIB), SHM_REMAP) == p), MT_FREED, p, page);
+    CHECK(!shmctl(segment, IPC_STAT, &status) && status.shm_nattch == attached + 1);
+    if (page == 4096 && memfd_create("huge", MFD_HUGETLB) >= 0)
+        HEARD(map(guard(p, 4 * MIB), page, MAP_FIXED | MAP_HUGETLB), MT_FREED, p, 2 * MIB);
+}
+
+/* It needs a free huge page. */
+SCENARIO(huge_segment)
+{
+    install();
+    char *p = map((void *)(1ul << 37), 4 * MIB, 0);
+    HEARD(CHECK(shmat(new_segment(page, SHM_HUGETLB), guard(p, 4 * MIB), SHM_REMAP) == p), MT_FREED,
+          p, 2 * MIB);
 }
 
 /* Checks the marks against an array, on random ranges across word, leaf and branch boundaries. */

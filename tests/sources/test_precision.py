@@ -132,22 +132,26 @@ def test_an_overflow_does_not_turn_what_may_leave_the_pages_into_a_free():
     """)
 
 
+def test_a_segment_attached_where_a_huge_page_could_begin_frees_no_neighbour():
+    run("""
+        cache, segment = Cache(), libc.shmget(0, PAGE, 0o600)
+        start = map_pages(8 * MIB) + 2 * MIB & -2 * MIB
+        replaced, neighbour = cache.guard(start, PAGE), cache.guard(start + PAGE, PAGE)
+        assert libc.shmat(segment, ctypes.c_void_p(start), 0o40000) != -1  # SHM_REMAP
+        libc.shmctl(segment, 0, None)  # IPC_RMID
+        assert (replaced.valid, neighbour.valid) == (False, True)
+    """)
+
+
 def test_a_range_that_the_hook_can_only_guess_is_no_free():
     run("""
         cache, pointer = Cache(), ctypes.c_void_p
-        segment = libc.shmget(0, PAGE, 0o600)
-
-        def attach_below(address):  # it cannot be told from a segment of one huge page
-            assert libc.shmat(segment, pointer(address - PAGE), 0o40000) != -1  # SHM_REMAP
-            libc.shmctl(segment, 0, None)  # IPC_RMID
-
         calls = [
-            attach_below,
             lambda at: libc.mmap(at, PAGE, READ_WRITE, 0x100032, -1, 0),  # FIXED, but NOREPLACE
             lambda at: libc.syscall(440, -1, pointer(8), ctypes.c_long(1), 4, 0),  # process_madvise
         ]
         for call in calls:
-            address = (map_pages(8 * MIB) + 2 * MIB & -2 * MIB) + PAGE
+            address = map_pages(PAGE)
             guard = cache.guard(address, PAGE)
             call(address)
             assert guard._change == "unknown", calls.index(call)

@@ -1,7 +1,9 @@
 #include "hook_changes.h"
 
+#include <inttypes.h>
 #include <limits.h>
 #include <linux/magic.h>
+#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/shm.h>
 #include <sys/statfs.h>
@@ -22,8 +24,20 @@
 #define REMAP_DONTUNMAP 4
 
 static uint64_t page_size;
+static uint64_t default_huge_page; /* the size that MAP_HUGETLB alone means, or 0 if unknown */
 
-__attribute__((constructor)) static void read_page_size(void) { page_size = getpagesize(); }
+__attribute__((constructor)) static void read_page_sizes(void)
+{
+    page_size = getpagesize();
+    FILE *meminfo = fopen("/proc/meminfo", "re");
+    if (!meminfo)
+        return;
+    uint64_t kibibytes = 0;
+    for (char line[128]; !kibibytes && fgets(line, sizeof line, meminfo);)
+        sscanf(line, "Hugepagesize: %" SCNu64, &kibibytes);
+    default_huge_page = kibibytes << 10;
+    fclose(meminfo);
+}
 
 MT_IN_HOOK static uint64_t round_up(uint64_t value, uint64_t unit)
 {
@@ -98,18 +112,44 @@ MT_IN_HOOK static uint64_t largest_page_at(uint64_t address)
     return address % huge ? page_size : address % gigantic ? huge : gigantic;
 }
 
-/* The page size of a new mapping. The kernel rounds the mapping's length up to a multiple of this
- * size. */
+/* Adds the pages that a new mapping will replace. The kernel rounds the mapping's length up to a
+ * multiple of its page size, `unit`. If `unit` is 0, the size is unknown, and the largest possible
+ * one is assumed. */
+MT_IN_HOOK MT_APART static void add_replaced(mt_effect *effect, uint64_t address, uint64_t length,
+                                             uint64_t unit)
+{
+    uint64_t rounded = round_up(length, unit ?: largest_page_at(address));
+    add(effect, address, rounded);
+    if (!unit && rounded != round_up(length, page_size))
+        effect->kind = MT_MAYBE_FREED;
+}
+
+/* The page size of the mapping that an mmap will make, or 0 if it is unknown. */
 MT_IN_HOOK MT_APART static uint64_t page_of_mmap(uint64_t address, long flags, long file)
 {
     struct statfs system;
     unsigned bits = flags >> MAP_HUGE_SHIFT & MAP_HUGE_MASK;
     if (flags & MAP_ANONYMOUS)
-        return !(flags & MAP_HUGETLB) ? page_size : bits ? 1ull << bits : largest_page_at(address);
+        return !(flags & MAP_HUGETLB) ? page_size : bits ? 1ull << bits : default_huge_page;
     bool huge = !(address % MT_SMALLEST_HUGE_PAGE) &&
                 !mt_raw_call(SYS_fstatfs, file, (long)&system, 0, 0, 0, 0) &&
                 (uint32_t)system.f_type == HUGETLBFS_MAGIC;
     return huge ? (uint64_t)system.f_bsize : page_size;
+}
+
+/* The page size of a System V segment that is to be attached at `address`, or 0 if it is unknown.
+ * No call reports that size. So if a huge page could begin at the address, the segment is first
+ * attached somewhere else for a moment. */
+MT_IN_HOOK static uint64_t page_of_shmat(long id, uint64_t address)
+{
+    if (address % MT_SMALLEST_HUGE_PAGE)
+        return page_size;
+    long trial = mt_raw_call(SYS_shmat, id, 0, SHM_RDONLY, 0, 0, 0);
+    if (mt_call_failed(trial))
+        return 0;
+    uint64_t huge = mt_huge_page_at(trial);
+    mt_raw_call(SYS_shmdt, trial, 0, 0, 0, 0, 0);
+    return huge ?: page_size;
 }
 
 MT_IN_HOOK MT_APART static void add_mremap(mt_effect *effect, const long args[6])
@@ -164,14 +204,12 @@ MT_IN_HOOK MT_APART static void add_shmat(mt_effect *effect, long id, uint64_t a
         return;
     address &= -page_size; /* as SHM_RND does; without that flag, an unaligned address fails */
     long result = mt_raw_call(SYS_shmctl, id, IPC_STAT, (long)&segment, 0, 0, 0);
-    /* If there is no such segment, shmat will fail too. Otherwise assume the largest possible page
-     * size, since no call says whether a segment has huge pages. */
-    if (result == -EINVAL || result == -EIDRM)
-        return;
-    uint64_t length = result ? MT_USER_TOP : round_up(segment.shm_segsz, largest_page_at(address));
-    add(effect, address, length);
-    if (result || length != round_up(segment.shm_segsz, page_size))
+    if (!result) {
+        add_replaced(effect, address, segment.shm_segsz, page_of_shmat(id, address));
+    } else if (result != -EINVAL && result != -EIDRM) { /* with no such segment, shmat fails too */
+        add(effect, address, MT_USER_TOP);
         effect->kind = MT_MAYBE_FREED;
+    }
 }
 
 MT_IN_HOOK MT_APART static void add_shmdt(mt_effect *effect, uint64_t address)
@@ -199,7 +237,7 @@ MT_IN_HOOK void mt_effect_of(long number, const long args[6], mt_effect *out)
         break;
     case SYS_mmap:
         if (args[3] & MAP_FIXED)
-            add(out, args[0], round_up(args[1], page_of_mmap(args[0], args[3], args[4])));
+            add_replaced(out, args[0], args[1], page_of_mmap(args[0], args[3], args[4]));
         /* With MAP_FIXED_NOREPLACE the old pages should stay. But kernels before 4.17 ignore that
          * flag, and replace the pages if MAP_FIXED is set too. */
         if (args[3] & MAP_WITHOUT_REPLACING)
