@@ -24,8 +24,8 @@ FLAGS = ["-std=c11", "-D_GNU_SOURCE", "-O2", "-Wall", "-Wextra", "-Werror", "-pt
 LACKING = 77
 
 ONCE = """routes channels bad_arguments marks registers backtraces children old_kernel flights
-    disturbances patch_lost far_stubs no_new_code late_clear
-    huge_pages aligned_replacements sleeper early_test missed_unmaps segments jumps_out cancellations
+    disturbances patch_lost far_stubs no_new_code late_clear huge_pages aligned_replacements
+    sleeper early_test missed_unmaps segments jumps_out cancellations
     patcher_that_goes_round_libc patcher_that_stops_the_code hold_after_a_hold_that_ran_out
     later_patcher earlier_patcher first_instructions earlier_tracer""".split()  # noqa: SIM905
 # These stop at every instruction of a hook in turn, which takes seconds.
