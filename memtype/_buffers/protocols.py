@@ -64,7 +64,8 @@ def handler(kind: type) -> Handler:
     if kind is type(_core.API):  # a capsule, such as the base that numpy.from_dlpack gives
         return Handler("export", describe, bounds=_capsule_bounds, moves="always")
     if hasattr(kind, "_b_base_"):  # ctypes.resize moves the memory, even while it is exported
-        return Handler("export", from_buffer, _ctypes_parent, _ctypes_bounds, moves="always")
+        route, read = (None, _from_objects) if _has_py_object(kind) else ("export", from_buffer)
+        return Handler(route, read, _ctypes_parent, _ctypes_bounds, moves="always")
     return Handler("export", describe, bounds=located_bounds)
 
 
@@ -128,6 +129,23 @@ def _ctypes_parent(data: Any) -> object:
     """
     outer = data._b_base_
     return None if _is_scalar(type(outer)) else outer
+
+
+def _has_py_object(kind: Any) -> bool:
+    """Whether a ctypes type contains a `py_object`. Its buffer's format may not say so: that omits
+    inherited fields, and those of a union or a packed structure.
+    """
+    ctypes = sys.modules["_ctypes"]
+    if issubclass(kind, ctypes.Array):
+        return _has_py_object(kind._type_)
+    if issubclass(kind, (ctypes.Structure, ctypes.Union)):
+        fields = (field for base in kind.__mro__ for field in vars(base).get("_fields_", ()))
+        return any(_has_py_object(field[1]) for field in fields)
+    return getattr(kind, "_type_", None) == "O"
+
+
+def _from_objects(buffer: object) -> Description:
+    return from_buffer(buffer)._replace(caveat=HOLDS_OBJECTS)
 
 
 def _refuse(buffer: object) -> Description:

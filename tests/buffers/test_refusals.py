@@ -305,12 +305,28 @@ def quantized():
     return torch.quantize_per_tensor(torch.ones(4096), 0.5, 0, torch.quint8)
 
 
+class Packed(ctypes.Structure):
+    _pack_, _layout_ = 1, "ms"
+    _fields_ = [("tag", ctypes.c_char), ("value", ctypes.py_object)]
+
+
+class Either(ctypes.Union):
+    _fields_ = [("number", ctypes.c_long), ("values", ctypes.py_object * 2)]
+
+
+class Derived(Packed):
+    _fields_ = [("more", ctypes.c_int)]
+
+
 NOT_VALUES = {
     "objects": (lambda: np.zeros(4096, object), "pointers to objects"),
     "strings": (lambda: np.zeros(4096, "T"), "pointers to objects"),
     "a field": (lambda: np.zeros(4096, "M8[s],O"), "pointers to objects"),
     "memoryview": (lambda: memoryview(np.zeros(4096, "i8,O")), "pointers to objects"),
     "ctypes": (lambda: (ctypes.py_object * 4096)(), "pointers to objects"),
+    "packed ctypes": (lambda: (Packed * 4096)(), "pointers to objects"),
+    "a ctypes union": (Either, "pointers to objects"),
+    "an inherited field": (Derived, "pointers to objects"),
     "interface": (lambda: interface(data=bytearray(48), typestr="|O"), "pointers to objects"),
     "handles": (lambda: Producer(code=3, bits=64), "pointers to objects"),
     "masked": (lambda: np.ma.masked_equal(np.arange(4096), 7), "filled"),
