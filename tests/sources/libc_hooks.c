@@ -9,6 +9,7 @@
 #include <sys/resource.h>
 #include <sys/shm.h>
 #include <sys/uio.h>
+#include <sys/utsname.h>
 
 #include "libc_harness.h"
 #include "linux/hook_flights.h"
@@ -110,7 +111,10 @@ static int new_segment(size_t nbytes, int flags)
     int segment = shmget(IPC_PRIVATE, nbytes, 0600 | flags);
     if (segment < 0)
         _exit(LACKING);
-    CHECK(shmat(segment, NULL, 0) != MAP_FAILED && !shmctl(segment, IPC_RMID, NULL));
+    bool attached = shmat(segment, NULL, 0) != MAP_FAILED;
+    CHECK(!shmctl(segment, IPC_RMID, NULL) && (attached || flags & SHM_HUGETLB));
+    if (!attached)
+        _exit(LACKING); /* some kernels need a free huge page, despite SHM_NORESERVE */
     return segment;
 }
 
@@ -202,35 +206,51 @@ SCENARIO(huge_pages)
           2 * MIB);
     HEARD(map(guard(p, 4 * MIB), page, MAP_FIXED | MAP_HUGETLB), MT_FREED, p, 2 * MIB);
     CHECK(map(p, 4 * MIB, MAP_FIXED | MAP_HUGETLB | MAP_NORESERVE) == p);
-    HEARD(mremap(guard(p, 4 * MIB), 2 * MIB + 1, 1, 0), MT_FREED, p + 2 * MIB, 2 * MIB);
+    if (mremap(p + MIB, 1, 1, 0) == MAP_FAILED) /* mremap knows of huge pages since Linux 5.16 */
+        HEARD(mremap(guard(p, 4 * MIB), 2 * MIB + 1, 1, 0), MT_FREED, p + 2 * MIB, 2 * MIB);
     file = memfd_create("small", 0);
     HEARD(mmap(guard(p, 4 * MIB), page, PROT_READ, MAP_SHARED | MAP_FIXED, file, 0), MT_FREED, p,
           page);
 }
 
-/* At this address a page of any size could begin. Each call must be reported with the size that it
- * really uses. */
+/* A page of any size could begin at this address. */
+static char *map_aligned(void)
+{
+    char *p = map((void *)(1ul << 37), 4 * MIB, 0);
+    CHECK(p == (char *)(1ul << 37));
+    return p;
+}
+
+/* Each call is reported with the page size that it really uses. */
 SCENARIO(aligned_replacements)
 {
     install();
-    char *p = map((void *)(1ul << 37), 4 * MIB, 0);
-    int segment = new_segment(page, 0);
-    struct shmid_ds status;
-    CHECK(p == (char *)(1ul << 37) && !shmctl(segment, IPC_STAT, &status));
-    unsigned long attached = status.shm_nattch;
-    HEARD(CHECK(shmat(segment, guard(p, 4 * MIB), SHM_REMAP) == p), MT_FREED, p, page);
-    CHECK(!shmctl(segment, IPC_STAT, &status) && status.shm_nattch == attached + 1);
-    if (page == 4096 && memfd_create("huge", MFD_HUGETLB) >= 0)
-        HEARD(map(guard(p, 4 * MIB), page, MAP_FIXED | MAP_HUGETLB), MT_FREED, p, 2 * MIB);
+    char *p = map_aligned();
+    HEARD(CHECK(shmat(new_segment(page, 0), guard(p, 4 * MIB), SHM_REMAP) == p), MT_FREED, p, page);
+    HEARD(CHECK(!shmdt(guard(p, 4 * MIB))), MT_FREED, p, page);
+    if (page != 4096 || memfd_create("huge", MFD_HUGETLB) < 0)
+        return;
+    SILENT(CHECK(map(guard(p, 4 * MIB) + page, page, MAP_FIXED | MAP_HUGETLB) == MAP_FAILED));
+    HEARD(map(p, page, MAP_FIXED | MAP_HUGETLB), MT_FREED, p, 2 * MIB);
 }
 
-/* It needs a free huge page. */
-SCENARIO(huge_segment)
+SCENARIO(huge_segments)
 {
+    int segment = new_segment(page, SHM_HUGETLB | SHM_NORESERVE);
+    char *p = map_aligned(), *earlier = shmat(segment, NULL, 0);
     install();
-    char *p = map((void *)(1ul << 37), 4 * MIB, 0);
-    HEARD(CHECK(shmat(new_segment(page, SHM_HUGETLB), guard(p, 4 * MIB), SHM_REMAP) == p), MT_FREED,
-          p, 2 * MIB);
+    HEARD(CHECK(!shmdt(guard(earlier, 2 * MIB))), MT_FREED, earlier, 2 * MIB);
+    CHECK(shmat(segment, guard(p, 4 * MIB), SHM_REMAP) == p);
+    CHECK(!marked(p) && !marked(p + 2 * MIB - 1) && marked(p + 2 * MIB));
+    CHECK(last_event.kind == MT_FREED && last_event.last == (uintptr_t)p + 2 * MIB - 1);
+    HEARD(CHECK(!shmdt(guard(p, 4 * MIB))), MT_FREED, p, 2 * MIB);
+
+    /* Where the length cannot be read, or the call may have failed halfway, no page is missed. */
+    CHECK(!setrlimit(RLIMIT_NOFILE, &(struct rlimit){0, 0}));
+    CHECK(shmat(segment, guard(p, 4 * MIB), SHM_REMAP) == p && !marked(p + 2 * MIB - 1));
+    CHECK(!munmap(p, 4 * MIB) && guard(p, 4 * MIB));
+    CHECK(!setrlimit(RLIMIT_AS, &(struct rlimit){0, 0}));
+    CHECK(shmat(segment, p, SHM_REMAP) == MAP_FAILED && !marked(p + 2 * MIB - 1));
 }
 
 /* Checks the marks against an array, on random ranges across word, leaf and branch boundaries. */
@@ -333,6 +353,13 @@ SCENARIO(backtraces)
 
 static void *unmap_one(void *at) { return (void *)(long)munmap(at, page); }
 
+static bool fork_moves_pages(void)
+{
+    struct utsname kernel;
+    CHECK(!uname(&kernel));
+    return strverscmp(kernel.release, "5.12") < 0;
+}
+
 SCENARIO(children)
 {
     install();
@@ -362,7 +389,7 @@ SCENARIO(children)
     pthread_attr_init(&large);
     pthread_attr_setstacksize(&large, 64 * MIB);
     CHECK(!pthread_create(&thread, &large, unmap_one, guarded(1)) && !pthread_join(thread, NULL));
-    CHECK(mt_hooks_calls() && !losses);
+    CHECK(mt_hooks_calls() && (!losses || fork_moves_pages()));
 }
 
 /* The personality makes uname report Linux 2.6, and is inherited by exec. */

@@ -24,8 +24,8 @@ FLAGS = ["-std=c11", "-D_GNU_SOURCE", "-O2", "-Wall", "-Wextra", "-Werror", "-pt
 LACKING = 77
 
 ONCE = """routes channels bad_arguments marks registers backtraces children old_kernel flights
-    disturbances patch_lost far_stubs no_new_code late_clear huge_pages aligned_replacements
-    sleeper early_test missed_unmaps segments jumps_out cancellations
+    disturbances patch_lost far_stubs no_new_code late_clear huge_pages huge_segments
+    aligned_replacements sleeper early_test missed_unmaps segments jumps_out cancellations
     patcher_that_goes_round_libc patcher_that_stops_the_code hold_after_a_hold_that_ran_out
     later_patcher earlier_patcher first_instructions earlier_tracer""".split()  # noqa: SIM905
 # These stop at every instruction of a hook in turn, which takes seconds.
@@ -97,23 +97,14 @@ def test_of_two_copies_that_start_together_one_wins_and_the_other_says_so(progra
     play(program, "race_second_copy", 2000 if FULL else 20, program.with_suffix(".so"))
 
 
-def run_in_guest(*arguments):
-    if platform.machine() != "x86_64" or not shutil.which("qemu-system-x86_64"):
-        lacking("the guest needs Debian on x86-64, with qemu-system-x86")
-    done = run(sys.executable, ROOT / "tests/rxe_guest.py", *arguments)
-    assert done.returncode == 0, done.stdout + done.stderr
-
-
 @pytest.mark.full
 def test_uprobes_come_and_go_and_every_call_is_heard(program, tmp_path):
+    if platform.machine() != "x86_64" or not shutil.which("qemu-system-x86_64"):
+        lacking("the guest needs Debian on x86-64, with qemu-system-x86")
     libc = shutil.copy(run("cc", "-print-file-name=libc.so.6").stdout.strip(), tmp_path)
-    run_in_guest("-e", f"LD_LIBRARY_PATH={tmp_path}", "--", program, "uprobes", "0", libc)
-
-
-@pytest.mark.full
-def test_a_segment_of_huge_pages_replaces_whole_huge_pages(program):
-    script = 'echo 2 >/proc/sys/vm/nr_hugepages && "$0" huge_segment 0'
-    run_in_guest("--", "sh", "-c", script, program)
+    guest = [sys.executable, ROOT / "tests/rxe_guest.py", "-e", f"LD_LIBRARY_PATH={tmp_path}"]
+    done = run(*guest, "--", program, "uprobes", "0", libc)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_valgrind_is_refused(program):

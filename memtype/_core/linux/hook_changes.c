@@ -39,11 +39,6 @@ __attribute__((constructor)) static void read_page_sizes(void)
     fclose(meminfo);
 }
 
-MT_IN_HOOK static uint64_t round_up(uint64_t value, uint64_t unit)
-{
-    return (value + unit - 1) & -unit;
-}
-
 /* The whole pages under `length` bytes at `address`. */
 MT_IN_HOOK static mt_range pages(uint64_t address, uint64_t length)
 {
@@ -51,7 +46,7 @@ MT_IN_HOOK static mt_range pages(uint64_t address, uint64_t length)
     if (!length)
         return (mt_range){0, 0};
     uint64_t end = length < MT_USER_TOP - address ? address + length : MT_USER_TOP;
-    return (mt_range){address & -page_size, round_up(end, page_size)};
+    return (mt_range){address & -page_size, mt_round_up(end, page_size)};
 }
 
 MT_IN_HOOK static void add(mt_effect *effect, uint64_t address, uint64_t length)
@@ -105,27 +100,8 @@ MT_IN_HOOK MT_APART bool mt_advice_may_free(int advice, mt_range range, unsigned
     return true;
 }
 
-/* The largest page that can begin at an address: on x86-64, 4 KiB, 2 MiB or 1 GiB. */
-MT_IN_HOOK static uint64_t largest_page_at(uint64_t address)
-{
-    uint64_t entries = page_size / 8, huge = page_size * entries, gigantic = huge * entries;
-    return address % huge ? page_size : address % gigantic ? huge : gigantic;
-}
-
-/* Adds the pages that a new mapping will replace. The kernel rounds the mapping's length up to a
- * multiple of its page size, `unit`. If `unit` is 0, the size is unknown, and the largest possible
- * one is assumed. */
-MT_IN_HOOK MT_APART static void add_replaced(mt_effect *effect, uint64_t address, uint64_t length,
-                                             uint64_t unit)
-{
-    uint64_t rounded = round_up(length, unit ?: largest_page_at(address));
-    add(effect, address, rounded);
-    if (!unit && rounded != round_up(length, page_size))
-        effect->kind = MT_MAYBE_FREED;
-}
-
 /* The page size of the mapping that an mmap will make, or 0 if it is unknown. */
-MT_IN_HOOK MT_APART static uint64_t page_of_mmap(uint64_t address, long flags, long file)
+MT_IN_HOOK static uint64_t page_of_mmap(uint64_t address, long flags, long file)
 {
     struct statfs system;
     unsigned bits = flags >> MAP_HUGE_SHIFT & MAP_HUGE_MASK;
@@ -137,26 +113,37 @@ MT_IN_HOOK MT_APART static uint64_t page_of_mmap(uint64_t address, long flags, l
     return huge ? (uint64_t)system.f_bsize : page_size;
 }
 
-/* The page size of a System V segment that is to be attached at `address`, or 0 if it is unknown.
- * No call reports that size. So if a huge page could begin at the address, the segment is first
- * attached somewhere else for a moment. */
-MT_IN_HOOK static uint64_t page_of_shmat(long id, uint64_t address)
+MT_IN_HOOK MT_APART static void add_fixed_mmap(mt_effect *effect, const long args[6])
 {
-    if (address % MT_SMALLEST_HUGE_PAGE)
-        return page_size;
-    long trial = mt_raw_call(SYS_shmat, id, 0, SHM_RDONLY, 0, 0, 0);
-    if (mt_call_failed(trial))
-        return 0;
-    uint64_t huge = mt_huge_page_at(trial);
-    mt_raw_call(SYS_shmdt, trial, 0, 0, 0, 0, 0);
-    return huge ?: page_size;
+    uint64_t address = args[0], length = args[1], unit = page_of_mmap(address, args[3], args[4]);
+    if (!unit) {
+        add(effect, address, mt_longest_mapping(address, length));
+        effect->kind = MT_MAYBE_FREED;
+    } else if (!(address % unit)) { /* otherwise the call fails */
+        add(effect, address, mt_round_up(length, unit));
+    }
+}
+
+/* The page size to which mremap rounds its lengths, for the mapping at this address. It rounds to
+ * huge pages only on kernels that also refuse an address in the middle of one (Linux 5.16 and
+ * later). So the test is an mremap to the same length, which changes nothing. Each possible size is
+ * tested at its midpoint, from the smallest up, and the last size to be refused is the answer. */
+MT_IN_HOOK static uint64_t page_of_mremap(uint64_t address)
+{
+    uint64_t found = page_size;
+    for (uint64_t size = MT_SMALLEST_HUGE_PAGE; size <= MT_LARGEST_HUGE_PAGE && !(address % size);
+         size *= 2) {
+        if (mt_raw_call(SYS_mremap, address + size / 2, 1, 1, 0, 0, 0) != -EINVAL)
+            break;
+        found = size;
+    }
+    return found;
 }
 
 MT_IN_HOOK MT_APART static void add_mremap(mt_effect *effect, const long args[6])
 {
-    uint64_t address = args[0], flags = args[3];
-    uint64_t huge = mt_huge_page_at(address), unit = huge ? huge : page_size;
-    uint64_t old_length = round_up(args[1], unit), new_length = round_up(args[2], unit);
+    uint64_t address = args[0], flags = args[3], unit = page_of_mremap(address);
+    uint64_t old_length = mt_round_up(args[1], unit), new_length = mt_round_up(args[2], unit);
     bool may_move = flags & (MREMAP_FIXED | REMAP_DONTUNMAP) ||
                     (flags & MREMAP_MAYMOVE && new_length > old_length);
     if (may_move)
@@ -172,8 +159,8 @@ MT_IN_HOOK MT_APART static void add_brk(mt_effect *effect, uint64_t wanted)
     if (!wanted)
         return;
     /* Ask for the break each time, since code that bypasses the hooks may have moved it. */
-    uint64_t old_end = round_up(mt_raw_call(SYS_brk, 0, 0, 0, 0, 0, 0), page_size);
-    uint64_t new_end = round_up(wanted, page_size);
+    uint64_t old_end = mt_round_up(mt_raw_call(SYS_brk, 0, 0, 0, 0, 0, 0), page_size);
+    uint64_t new_end = mt_round_up(wanted, page_size);
     if (new_end < old_end)
         add(effect, new_end, old_end - new_end);
     effect->old_break = old_end;
@@ -197,6 +184,9 @@ MT_IN_HOOK MT_APART static void add_process_madvise(mt_effect *effect, uint64_t 
     }
 }
 
+/* A segment of huge pages replaces more than its stated size, but no call says beforehand whether a
+ * segment has them. So mt_found_gone reports the rest after the call. That is early enough, since
+ * the program cannot reuse those addresses until shmat returns. */
 MT_IN_HOOK MT_APART static void add_shmat(mt_effect *effect, long id, uint64_t address, long flags)
 {
     struct shmid_ds segment;
@@ -205,7 +195,7 @@ MT_IN_HOOK MT_APART static void add_shmat(mt_effect *effect, long id, uint64_t a
     address &= -page_size; /* as SHM_RND does; without that flag, an unaligned address fails */
     long result = mt_raw_call(SYS_shmctl, id, IPC_STAT, (long)&segment, 0, 0, 0);
     if (!result) {
-        add_replaced(effect, address, segment.shm_segsz, page_of_shmat(id, address));
+        add(effect, address, segment.shm_segsz);
     } else if (result != -EINVAL && result != -EIDRM) { /* with no such segment, shmat fails too */
         add(effect, address, MT_USER_TOP);
         effect->kind = MT_MAYBE_FREED;
@@ -237,7 +227,7 @@ MT_IN_HOOK void mt_effect_of(long number, const long args[6], mt_effect *out)
         break;
     case SYS_mmap:
         if (args[3] & MAP_FIXED)
-            add_replaced(out, args[0], args[1], page_of_mmap(args[0], args[3], args[4]));
+            add_fixed_mmap(out, args);
         /* With MAP_FIXED_NOREPLACE the old pages should stay. But kernels before 4.17 ignore that
          * flag, and replace the pages if MAP_FIXED is set too. */
         if (args[3] & MAP_WITHOUT_REPLACING)
@@ -289,16 +279,21 @@ MT_IN_HOOK static mt_range between(uint64_t start, uint64_t end)
 MT_IN_HOOK MT_APART static mt_range mapped_by_mremap(const long args[6], uint64_t result)
 {
     if (result == (uint64_t)args[0])
-        return between(result + round_up(args[1], page_size), result + args[2]);
+        return between(result + mt_round_up(args[1], page_size), result + args[2]);
     /* The mapping has moved, and may be a System V segment. A length noted for an earlier segment
      * at the new address could be too short for it, so forget that length. */
     mt_segment_forget(result);
     return pages(result, args[3] & MREMAP_FIXED ? 0 : args[2]);
 }
 
-MT_IN_HOOK mt_range mt_newly_mapped(long number, const long args[6], const mt_effect *effect,
-                                    long result)
+MT_IN_HOOK mt_range mt_found_gone(long number, const long args[6], const mt_effect *effect,
+                                  long result)
 {
+    /* A shmat may run out of huge pages after it has unmapped the old pages. */
+    if (number == SYS_shmat && result == -ENOMEM) {
+        mt_range old = effect->hull;
+        return pages(old.start, mt_longest_mapping(old.start, old.end - old.start));
+    }
     if (mt_call_failed(result))
         return (mt_range){0, 0};
     switch (number) {

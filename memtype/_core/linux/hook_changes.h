@@ -27,8 +27,9 @@ mt_range mt_effect_range(const mt_effect *effect, unsigned index);
  * mt_flight_begin and the system call itself. */
 bool mt_advice_may_free(int advice, mt_range range, unsigned *kind);
 
-/* The pages that a call has mapped where nothing was mapped before, or an empty range. Call this
+/* Pages whose old contents are known to be gone only once a call has returned, or an empty range.
+ * These are mostly the pages that the call has mapped where nothing was mapped before. Call this
  * function after every hooked call, because it also keeps track of System V segments. */
-mt_range mt_newly_mapped(long number, const long args[6], const mt_effect *effect, long result);
+mt_range mt_found_gone(long number, const long args[6], const mt_effect *effect, long result);
 
 #endif

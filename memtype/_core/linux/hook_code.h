@@ -91,20 +91,17 @@ MT_IN_HOOK static inline bool mt_call_failed(long result) { return result < 0 &&
 #define MT_SMALLEST_HUGE_PAGE (64u << 10)
 #define MT_LARGEST_HUGE_PAGE (16ull << 30)
 
-/* Returns the huge page size if a page of a hugetlb mapping begins at this address, or else 0. The
- * test is an mremap to the same length: that changes nothing, but the kernel refuses it in the
- * middle of a huge page. Each possible size is tested at its midpoint, from the smallest up, and
- * the last size to be refused is the answer. */
-MT_IN_HOOK static inline uint64_t mt_huge_page_at(uint64_t address)
+MT_IN_HOOK static inline uint64_t mt_round_up(uint64_t value, uint64_t unit)
 {
-    uint64_t found = 0;
-    for (uint64_t size = MT_SMALLEST_HUGE_PAGE; size <= MT_LARGEST_HUGE_PAGE && !(address % size);
-         size *= 2) {
-        if (mt_raw_call(SYS_mremap, address + size / 2, 1, 1, 0, 0, 0) != -EINVAL)
-            break;
-        found = size;
-    }
-    return found;
+    return (value + unit - 1) & -unit;
+}
+
+/* The kernel rounds a mapping's length up to a multiple of its page size. This is the longest that
+ * the mapping can then be, whatever that size is. */
+MT_IN_HOOK static inline uint64_t mt_longest_mapping(uint64_t address, uint64_t length)
+{
+    uint64_t bits = address | MT_LARGEST_HUGE_PAGE, alignment = bits & -bits;
+    return alignment < MT_SMALLEST_HUGE_PAGE ? length : mt_round_up(length, alignment);
 }
 
 /* Where stubs jump to (hook_entry.h): one address for syscall(), whose caller chooses the system

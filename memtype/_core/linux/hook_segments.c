@@ -50,13 +50,29 @@ MT_IN_HOOK uint64_t mt_segment_forget(uint64_t address)
     return longest;
 }
 
+/* The length of a segment's mapping, which exceeds `size` if the kernel has rounded that up to huge
+ * pages. Only /proc/self/maps shows this on every kernel. */
+MT_IN_HOOK MT_APART static uint64_t mapped_length(uint64_t address, uint64_t size)
+{
+    mt_maps maps;
+    mt_maps_open(&maps);
+    while (mt_maps_next(&maps) && maps.range.end < address + size)
+        ;
+    mt_maps_close(&maps);
+    if (maps.got < 0)
+        return mt_longest_mapping(address, size);
+    /* The program may have unmapped the segment's end. */
+    bool has_end = maps.got && maps.offset < size && maps.range.start - address == maps.offset;
+    return has_end ? maps.range.end - address : size;
+}
+
 MT_IN_HOOK static uint64_t length_of(long id, uint64_t address)
 {
     struct shmid_ds segment;
     if (mt_raw_call(SYS_shmctl, id, IPC_STAT, (long)&segment, 0, 0, 0))
         return 0;
-    uint64_t huge = mt_huge_page_at(address);
-    return huge ? (segment.shm_segsz + huge - 1) & -huge : segment.shm_segsz;
+    uint64_t size = segment.shm_segsz;
+    return mt_longest_mapping(address, size) == size ? size : mapped_length(address, size);
 }
 
 MT_IN_HOOK uint64_t mt_segment_note(long id, uint64_t address)

@@ -66,8 +66,9 @@ MT_IN_HOOK static void report(unsigned kind, int advice, mt_range range)
     mt_marks_clear(sets, range);
 }
 
-/* Marks on newly mapped pages mean that the old pages there were unmapped without going through a
- * hook. This publishes the missing event, before the program learns the new mapping's address. */
+/* Marks on newly mapped pages mean that the old pages there went unreported, usually because they
+ * were unmapped without going through a hook. This publishes the missing event, before the program
+ * learns the new mapping's address. */
 MT_IN_HOOK static void report_missed_unmap(mt_range mapped)
 {
     if (!mapped.end || !mt_marks_test(1u << MT_MARK_ANSWER | 1u << MT_MARK_GUARD, mapped))
@@ -123,7 +124,7 @@ MT_IN_HOOK __attribute__((used)) long mt_hook(long number, const long args[6])
     }
     mt_flight_end(&flight);
 
-    report_missed_unmap(mt_newly_mapped(number, args, &effect, result));
+    report_missed_unmap(mt_found_gone(number, args, &effect, result));
     return result;
 }
 
