@@ -80,7 +80,9 @@ def describe(buffer: object) -> Description:
         found = found._replace(flags=flags)
     is_cut_from_another = handler.parent and found.flags & Flag.CAN_MOVE
     lineage = _lineage(buffer) if is_cut_from_another else ()
-    if work := found.work or next(filter(None, (how.work(each) for each, how in lineage)), None):
+    if named := [how.work(each) for each, how in lineage if how.work]:
+        found = found._replace(flags=found.flags | Flag.MAY_NAME_WORK)
+    if work := found.work or next(filter(None, named), None):
         owner = _Queued(found.owner, work), buffer
         found = found._replace(owner=owner, work=work, flags=found.flags | Flag.NAMES_ITS_WORK)
     if not is_cut_from_another or in_place(buffer, *_core.measure(found)[:2]):

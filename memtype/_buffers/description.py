@@ -104,7 +104,7 @@ class Handler(NamedTuple):
     An allocator leaves the pages of a live allocation alone. The pages of a mapping are the
     program's, which may discard any of them.
     """
-    work: Callable[[Any], FindWork | None] = lambda _: None
+    work: Callable[[Any], FindWork | None] | None = None
     """`Description.work` for this object, and for the views cut from it that name no work."""
 
 

@@ -9,8 +9,9 @@ import types
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import as_strided
 
-from memtype import DriverError, extent
+from memtype import Cache, DriverError, extent
 from memtype._vendors.cuda import api
 from registry import Access, Registry
 from tests.buffers import gpus
@@ -40,7 +41,8 @@ def stack():
 
 @pytest.fixture
 def reg(stack):
-    with Registry(Accepting()) as reg:
+    """The default cache may be older than HIP's stand-in, and so lack that driver."""
+    with Cache() as cache, Registry(Accepting(), cache) as reg:
         yield reg
 
 
@@ -188,24 +190,47 @@ class Shared(np.ndarray):
         return self.__array_interface__ | {"stream": self.stream}
 
 
+def managed_array(stack):
+    address = int(gpus.cuda.call("cuMemAllocManaged", 64, 1))
+    stack.callback(gpus.cuda.call, "cuMemFree", address)
+    return np.frombuffer((ctypes.c_char * 64).from_address(address), np.uint8).view(Shared)
+
+
 @pytest.mark.standin
 def test_a_numpy_array_that_names_a_stream_waits_for_it(on_cuda, stack, reg):
-    gpu, address = on_cuda.gpu, int(gpus.cuda.call("cuMemAllocManaged", 64, 1))
-    stack.callback(gpus.cuda.call, "cuMemFree", address)
-    array = np.frombuffer((ctypes.c_char * 64).from_address(address), np.uint8).view(Shared)
+    gpu, array = on_cuda.gpu, managed_array(stack)
     stream = gpu.new_stream()
     array.stream = int(stream)
-    views, copy = (array, array[8:], array[8:][8:], memoryview(array)[8:]), array.copy()
+    views, copy = [array, array[8:], array[8:][8:], memoryview(array)[8:]], array.copy()
+    views += as_strided(array[8:]), memoryview(as_strided(array[8:]))
     for each in (*views, copy):
         reg.acquire(each).release()
     go = gpu.hold(stream)
-    assert [reg.try_acquire(each) for each in views] == [None] * 4
+    assert [reg.try_acquire(each) for each in views] == [None] * len(views)
     reg.try_acquire(copy).release()
     go()
     for each in views:
         with reg.try_acquire(each) as lease:
             start = np.asarray(each).ctypes.data
             assert lease.valid and (lease.address, lease.nbytes) == (start, each.nbytes)
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("cut", [lambda array: array[8:], memoryview], ids=["slice", "memoryview"])
+def test_refreshing_a_view_waits_for_a_stream_that_its_base_has_gained(on_cuda, stack, reg, cut):
+    gpu, array = on_cuda.gpu, managed_array(stack)
+    array.stream = None
+    with reg.publish_many([cut(array)], access=Access.REMOTE_READ) as pool:
+        array.stream = int(gpu.new_stream())
+        go, finished = gpu.hold(array.stream), []
+        with soon(lambda: (finished.append(True), go()), 0.03):
+            assert not pool.refresh() and finished
+
+
+def test_a_numpy_subclass_may_switch_its_cuda_interface_off(reg):
+    array = np.zeros(8).view(type("OnHost", (np.ndarray,), {"__cuda_array_interface__": None}))
+    with reg.acquire(array) as lease:
+        assert (lease.address, lease.nbytes) == (array.ctypes.data, 64)
 
 
 def test_a_dlpack_producer_is_given_a_stream_to_order(gpu_type, stack, reg):

@@ -183,6 +183,7 @@ static bool base_range(PyObject *base, mt_need need, mt_range *out)
             if (!mt_is_view(array))
                 return mt_owned_range(array, out);
             base = array->base;
+            is_exported = false; /* an array holds no export of its base */
         } else if (read == mt_read_fixed_export) {
             /* numpy holds such a base without an export, so the base may have been resized. */
             return mt_span_of(base, &out->start, &out->size);

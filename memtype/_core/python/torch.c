@@ -152,7 +152,7 @@ bool mt_read_torch_again(PyObject *object, const mt_route *route, PyObject *stor
      * cannot have them. torch sets them only on complex tensors and their imaginary parts. */
     if (tensor.code != DL_COMPLEX && tensor.code != DL_FLOAT && tensor.code != DL_BFLOAT)
         return true;
-    mt_own_dimensions(&out->layout, &out->room); /* the next call may change the tensor */
+    mt_own_dimensions(&out->layout, &out->room); /* has_no_lazy_bits may run Python code */
     return has_no_lazy_bits(object);
 }
 
