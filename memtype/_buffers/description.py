@@ -105,7 +105,10 @@ class Handler(NamedTuple):
     program's, which may discard any of them.
     """
     work: Callable[[Any], FindWork | None] | None = None
-    """`Description.work` for this object, and for the views cut from it that name no work."""
+    """`Description.work` for this object, and for the views cut from it that name no work.
+
+    If a type has this function, each `refresh` of such a view asks it again.
+    """
 
 
 def lies_in(description: Description, bounds: Bounds) -> bool:

@@ -62,6 +62,18 @@ bool marked(const char *at)
                          (mt_range){(uintptr_t)at, (uintptr_t)at + 1});
 }
 
+int new_segment(size_t nbytes, int flags)
+{
+    int segment = shmget(IPC_PRIVATE, nbytes, 0600 | flags);
+    if (segment < 0)
+        _exit(LACKING);
+    bool attached = shmat(segment, NULL, 0) != MAP_FAILED;
+    CHECK(!shmctl(segment, IPC_RMID, NULL) && (attached || flags & SHM_HUGETLB));
+    if (!attached)
+        _exit(LACKING); /* some kernels need a free huge page, despite SHM_NORESERVE */
+    return segment;
+}
+
 void expect_success(pid_t child)
 {
     int status;

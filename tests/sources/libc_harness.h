@@ -11,6 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/shm.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -51,6 +52,9 @@ char *guarded(size_t pages);
 bool marked(const char *at);
 void expect_success(pid_t child);
 uint64_t random_below(uint64_t limit);
+
+/* A System V segment. It goes when it is last detached, so its first attachment stays. */
+int new_segment(size_t nbytes, int flags);
 
 /* For `inside_hook`: `hold` counts the call in `held`, and keeps it there until `let_go` is set. */
 extern _Atomic unsigned held;

@@ -9,7 +9,6 @@
 #include <sys/resource.h>
 #include <sys/shm.h>
 #include <sys/uio.h>
-#include <sys/utsname.h>
 
 #include "libc_harness.h"
 #include "linux/hook_flights.h"
@@ -105,19 +104,6 @@ static char *unmap_unheard(char *at)
     return at;
 }
 
-/* A segment goes when it is last detached, so the first attachment stays. */
-static int new_segment(size_t nbytes, int flags)
-{
-    int segment = shmget(IPC_PRIVATE, nbytes, 0600 | flags);
-    if (segment < 0)
-        _exit(LACKING);
-    bool attached = shmat(segment, NULL, 0) != MAP_FAILED;
-    CHECK(!shmctl(segment, IPC_RMID, NULL) && (attached || flags & SHM_HUGETLB));
-    if (!attached)
-        _exit(LACKING); /* some kernels need a free huge page, despite SHM_NORESERVE */
-    return segment;
-}
-
 /* An unmap that passes no hook is heard when the address is next mapped, in whatever way. */
 SCENARIO(missed_unmaps)
 {
@@ -192,65 +178,6 @@ SCENARIO(bad_arguments)
     CHECK(syscall(SYS_process_madvise, -1, page, 1 << 20, MADV_DONTNEED, 0) == -1);
     install();
     HEARD(munmap(guard(p, page), page), MT_FREED, p, page);
-}
-
-/* The kernel rounds these lengths up. The calls are reported even if it has no huge page. */
-SCENARIO(huge_pages)
-{
-    install();
-    int file = memfd_create("huge", MFD_HUGETLB);
-    if (file < 0 || page != 4096)
-        _exit(LACKING);
-    char *p = map((void *)((1ul << 37) + 2 * MIB), 4 * MIB, 0);
-    HEARD(mmap(guard(p, 4 * MIB), page, PROT_READ, MAP_SHARED | MAP_FIXED, file, 0), MT_FREED, p,
-          2 * MIB);
-    HEARD(map(guard(p, 4 * MIB), page, MAP_FIXED | MAP_HUGETLB), MT_FREED, p, 2 * MIB);
-    CHECK(map(p, 4 * MIB, MAP_FIXED | MAP_HUGETLB | MAP_NORESERVE) == p);
-    if (mremap(p + MIB, 1, 1, 0) == MAP_FAILED) /* mremap knows of huge pages since Linux 5.16 */
-        HEARD(mremap(guard(p, 4 * MIB), 2 * MIB + 1, 1, 0), MT_FREED, p + 2 * MIB, 2 * MIB);
-    file = memfd_create("small", 0);
-    HEARD(mmap(guard(p, 4 * MIB), page, PROT_READ, MAP_SHARED | MAP_FIXED, file, 0), MT_FREED, p,
-          page);
-}
-
-/* A page of any size could begin at this address. */
-static char *map_aligned(void)
-{
-    char *p = map((void *)(1ul << 37), 4 * MIB, 0);
-    CHECK(p == (char *)(1ul << 37));
-    return p;
-}
-
-/* Each call is reported with the page size that it really uses. */
-SCENARIO(aligned_replacements)
-{
-    install();
-    char *p = map_aligned();
-    HEARD(CHECK(shmat(new_segment(page, 0), guard(p, 4 * MIB), SHM_REMAP) == p), MT_FREED, p, page);
-    HEARD(CHECK(!shmdt(guard(p, 4 * MIB))), MT_FREED, p, page);
-    if (page != 4096 || memfd_create("huge", MFD_HUGETLB) < 0)
-        return;
-    SILENT(CHECK(map(guard(p, 4 * MIB) + page, page, MAP_FIXED | MAP_HUGETLB) == MAP_FAILED));
-    HEARD(map(p, page, MAP_FIXED | MAP_HUGETLB), MT_FREED, p, 2 * MIB);
-}
-
-SCENARIO(huge_segments)
-{
-    int segment = new_segment(page, SHM_HUGETLB | SHM_NORESERVE);
-    char *p = map_aligned(), *earlier = shmat(segment, NULL, 0);
-    install();
-    HEARD(CHECK(!shmdt(guard(earlier, 2 * MIB))), MT_FREED, earlier, 2 * MIB);
-    CHECK(shmat(segment, guard(p, 4 * MIB), SHM_REMAP) == p);
-    CHECK(!marked(p) && !marked(p + 2 * MIB - 1) && marked(p + 2 * MIB));
-    CHECK(last_event.kind == MT_FREED && last_event.last == (uintptr_t)p + 2 * MIB - 1);
-    HEARD(CHECK(!shmdt(guard(p, 4 * MIB))), MT_FREED, p, 2 * MIB);
-
-    /* Where the length cannot be read, or the call may have failed halfway, no page is missed. */
-    CHECK(!setrlimit(RLIMIT_NOFILE, &(struct rlimit){0, 0}));
-    CHECK(shmat(segment, guard(p, 4 * MIB), SHM_REMAP) == p && !marked(p + 2 * MIB - 1));
-    CHECK(!munmap(p, 4 * MIB) && guard(p, 4 * MIB));
-    CHECK(!setrlimit(RLIMIT_AS, &(struct rlimit){0, 0}));
-    CHECK(shmat(segment, p, SHM_REMAP) == MAP_FAILED && !marked(p + 2 * MIB - 1));
 }
 
 /* Checks the marks against an array, on random ranges across word, leaf and branch boundaries. */
@@ -353,13 +280,6 @@ SCENARIO(backtraces)
 
 static void *unmap_one(void *at) { return (void *)(long)munmap(at, page); }
 
-static bool fork_moves_pages(void)
-{
-    struct utsname kernel;
-    CHECK(!uname(&kernel));
-    return strverscmp(kernel.release, "5.12") < 0;
-}
-
 SCENARIO(children)
 {
     install();
@@ -389,7 +309,7 @@ SCENARIO(children)
     pthread_attr_init(&large);
     pthread_attr_setstacksize(&large, 64 * MIB);
     CHECK(!pthread_create(&thread, &large, unmap_one, guarded(1)) && !pthread_join(thread, NULL));
-    CHECK(mt_hooks_calls() && (!losses || fork_moves_pages()));
+    CHECK(mt_hooks_calls() && (!losses || mt_kernel_is_before(5, 12)));
 }
 
 /* The personality makes uname report Linux 2.6, and is inherited by exec. */

@@ -24,10 +24,16 @@ FLAGS = ["-std=c11", "-D_GNU_SOURCE", "-O2", "-Wall", "-Wextra", "-Werror", "-pt
 LACKING = 77
 
 ONCE = """routes channels bad_arguments marks registers backtraces children old_kernel flights
-    disturbances patch_lost far_stubs no_new_code late_clear huge_pages huge_segments
-    aligned_replacements sleeper early_test missed_unmaps segments jumps_out cancellations
+    disturbances patch_lost far_stubs no_new_code late_clear
+    huge_pages sleeper early_test missed_unmaps segments jumps_out cancellations
     patcher_that_goes_round_libc patcher_that_stops_the_code hold_after_a_hold_that_ran_out
     later_patcher earlier_patcher first_instructions earlier_tracer""".split()  # noqa: SIM905
+SEGMENTS = [
+    "aligned_replacements",
+    "huge_segments",
+    "segments_without_resources",
+    "signal_during_shmat",
+]
 # These stop at every instruction of a hook in turn, which takes seconds.
 STEPPED = [
     pytest.param(name, marks=pytest.mark.full) for name in ("every_pause", "every_backtrace")
@@ -64,16 +70,21 @@ def program(tmp_path_factory):
     return folder / "hooks"
 
 
-def play(program, scenario, rounds=0, *library):
-    done = run(program, scenario, str(rounds), *library)
+def play(program, scenario, rounds=0, *library, under=()):
+    done = run(*under, program, scenario, str(rounds), *library)
     if done.returncode == LACKING:
         pytest.skip("this kernel or architecture lacks what the scenario needs")
     assert (done.returncode, done.stderr) == (0, "")
 
 
-@pytest.mark.parametrize("scenario", [*ONCE, *STEPPED, *ROUNDS])
+@pytest.mark.parametrize("scenario", [*ONCE, *SEGMENTS, *STEPPED, *ROUNDS])
 def test_scenario(program, scenario):
     play(program, scenario, ROUNDS.get(scenario, 0))
+
+
+@pytest.mark.parametrize("scenario", SEGMENTS)
+def test_segments_where_the_kernel_seems_old(program, scenario):
+    play(program, scenario, under=("setarch", platform.machine(), "--uname-2.6"))
 
 
 @pytest.fixture(params=["system", "wheel"])

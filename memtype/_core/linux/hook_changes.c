@@ -124,25 +124,10 @@ MT_IN_HOOK MT_APART static void add_fixed_mmap(mt_effect *effect, const long arg
     }
 }
 
-/* The page size to which mremap rounds its lengths, for the mapping at this address. It rounds to
- * huge pages only on kernels that also refuse an address in the middle of one (Linux 5.16 and
- * later). So the test is an mremap to the same length, which changes nothing. Each possible size is
- * tested at its midpoint, from the smallest up, and the last size to be refused is the answer. */
-MT_IN_HOOK static uint64_t page_of_mremap(uint64_t address)
-{
-    uint64_t found = page_size;
-    for (uint64_t size = MT_SMALLEST_HUGE_PAGE; size <= MT_LARGEST_HUGE_PAGE && !(address % size);
-         size *= 2) {
-        if (mt_raw_call(SYS_mremap, address + size / 2, 1, 1, 0, 0, 0) != -EINVAL)
-            break;
-        found = size;
-    }
-    return found;
-}
-
+/* Kernels that are too old for mt_huge_page_at do not round mremap's lengths to huge pages. */
 MT_IN_HOOK MT_APART static void add_mremap(mt_effect *effect, const long args[6])
 {
-    uint64_t address = args[0], flags = args[3], unit = page_of_mremap(address);
+    uint64_t address = args[0], flags = args[3], unit = mt_huge_page_at(address) ?: page_size;
     uint64_t old_length = mt_round_up(args[1], unit), new_length = mt_round_up(args[2], unit);
     bool may_move = flags & (MREMAP_FIXED | REMAP_DONTUNMAP) ||
                     (flags & MREMAP_MAYMOVE && new_length > old_length);
@@ -184,9 +169,8 @@ MT_IN_HOOK MT_APART static void add_process_madvise(mt_effect *effect, uint64_t 
     }
 }
 
-/* A segment of huge pages replaces more than its stated size, but no call says beforehand whether a
- * segment has them. So mt_found_gone reports the rest after the call. That is early enough, since
- * the program cannot reuse those addresses until shmat returns. */
+/* A segment of huge pages replaces more than its stated size, but nothing says beforehand whether a
+ * segment has them. So replaced_by_shmat finds the rest after the call. */
 MT_IN_HOOK MT_APART static void add_shmat(mt_effect *effect, long id, uint64_t address, long flags)
 {
     struct shmid_ds segment;
@@ -196,6 +180,7 @@ MT_IN_HOOK MT_APART static void add_shmat(mt_effect *effect, long id, uint64_t a
     long result = mt_raw_call(SYS_shmctl, id, IPC_STAT, (long)&segment, 0, 0, 0);
     if (!result) {
         add(effect, address, segment.shm_segsz);
+        effect->may_grow = true;
     } else if (result != -EINVAL && result != -EIDRM) { /* with no such segment, shmat fails too */
         add(effect, address, MT_USER_TOP);
         effect->kind = MT_MAYBE_FREED;
@@ -216,6 +201,7 @@ MT_IN_HOOK void mt_effect_of(long number, const long args[6], mt_effect *out)
     out->advice = 0;
     out->hull.start = out->hull.end = out->count = out->old_break = 0;
     out->vector = NULL;
+    out->may_grow = false;
     bool any_address = number == SYS_brk || number == SYS_shmat || number == SYS_process_madvise ||
                        number == SYS_remap_file_pages;
     if (!any_address && args[0] & (page_size - 1))
@@ -286,14 +272,27 @@ MT_IN_HOOK MT_APART static mt_range mapped_by_mremap(const long args[6], uint64_
     return pages(result, args[3] & MREMAP_FIXED ? 0 : args[2]);
 }
 
-MT_IN_HOOK mt_range mt_found_gone(long number, const long args[6], const mt_effect *effect,
-                                  long result)
+MT_IN_HOOK MT_APART static mt_range replaced_by_shmat(long id, const mt_effect *effect, long result,
+                                                      unsigned *kind)
 {
-    /* A shmat may run out of huge pages after it has unmapped the old pages. */
-    if (number == SYS_shmat && result == -ENOMEM) {
-        mt_range old = effect->hull;
-        return pages(old.start, mt_longest_mapping(old.start, old.end - old.start));
-    }
+    uint64_t length = mt_call_failed(result) ? 0 : mt_segment_note(id, result);
+    if (length)
+        return pages(result, length);
+    /* Either the length is unknown, or the call failed. It can fail after it has unmapped the old
+     * pages, if it runs out of huge pages. This msync fails only if there is such a hole. */
+    mt_range old = effect->hull;
+    if (!effect->may_grow || (mt_call_failed(result) &&
+                              !mt_raw_call(SYS_msync, old.start, page_size, MS_ASYNC, 0, 0, 0)))
+        return (mt_range){0, 0};
+    *kind = MT_MAYBE_FREED;
+    return pages(old.start, mt_longest_mapping(old.start, old.end - old.start));
+}
+
+MT_IN_HOOK mt_range mt_found_gone(long number, const long args[6], const mt_effect *effect,
+                                  long result, unsigned *kind)
+{
+    if (number == SYS_shmat)
+        return replaced_by_shmat(args[0], effect, result, kind);
     if (mt_call_failed(result))
         return (mt_range){0, 0};
     switch (number) {
@@ -303,8 +302,6 @@ MT_IN_HOOK mt_range mt_found_gone(long number, const long args[6], const mt_effe
         return mapped_by_mremap(args, result);
     case SYS_brk: /* a failed brk returns the old break */
         return between(effect->old_break, args[0] && result == args[0] ? result : 0);
-    case SYS_shmat:
-        return pages(result, mt_segment_note(args[0], result));
     }
     return (mt_range){0, 0};
 }

@@ -1,5 +1,17 @@
 #include "hook_code.h"
 
+#include <stdio.h>
+#include <sys/utsname.h>
+
+bool mt_kernel_is_before(int major, int minor)
+{
+    struct utsname kernel;
+    int running[2] = {0, 0};
+    if (!uname(&kernel))
+        sscanf(kernel.release, "%d.%d", &running[0], &running[1]);
+    return running[0] < major || (running[0] == major && running[1] < minor);
+}
+
 #if defined(__x86_64__)
 MT_IN_HOOK long mt_raw_call(long number, long a, long b, long c, long d, long e, long f)
 {

@@ -104,6 +104,25 @@ MT_IN_HOOK static inline uint64_t mt_longest_mapping(uint64_t address, uint64_t 
     return alignment < MT_SMALLEST_HUGE_PAGE ? length : mt_round_up(length, alignment);
 }
 
+/* Returns the huge page size if a page of a hugetlb mapping begins at this address, or else 0.
+ * Before Linux 5.16 it always returns 0. The test is an mremap to the same length: that changes
+ * nothing, but the kernel refuses it in the middle of a huge page. Each possible size is tested at
+ * its midpoint, from the smallest up, and the last size to be refused is the answer. */
+MT_IN_HOOK static inline uint64_t mt_huge_page_at(uint64_t address)
+{
+    uint64_t found = 0;
+    for (uint64_t size = MT_SMALLEST_HUGE_PAGE; size <= MT_LARGEST_HUGE_PAGE && !(address % size);
+         size *= 2) {
+        if (mt_raw_call(SYS_mremap, address + size / 2, 1, 1, 0, 0, 0) != -EINVAL)
+            break;
+        found = size;
+    }
+    return found;
+}
+
+/* Whether the running kernel is older than Linux major.minor. Do not call it inside a hook. */
+bool mt_kernel_is_before(int major, int minor);
+
 /* Where stubs jump to (hook_entry.h): one address for syscall(), whose caller chooses the system
  * call, and one address for all other sites. */
 typedef struct {

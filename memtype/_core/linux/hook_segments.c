@@ -36,7 +36,7 @@ MT_IN_HOOK static void insert(uint64_t address, uint64_t length)
 }
 
 /* mt_segments_note_existing may have noted several lengths for one address. This forgets them all
- * and returns the longest, since reporting too many pages is safe. */
+ * and returns the longest, so that no freed page is missed. */
 MT_IN_HOOK uint64_t mt_segment_forget(uint64_t address)
 {
     _Atomic uint64_t *bucket = bucket_of(address);
@@ -50,34 +50,46 @@ MT_IN_HOOK uint64_t mt_segment_forget(uint64_t address)
     return longest;
 }
 
-/* The length of a segment's mapping, which exceeds `size` if the kernel has rounded that up to huge
- * pages. Only /proc/self/maps shows this on every kernel. */
-MT_IN_HOOK MT_APART static uint64_t mapped_length(uint64_t address, uint64_t size)
+static bool mremap_shows_huge_pages;
+
+__attribute__((constructor)) static void read_kernel_version(void)
+{
+    mremap_shows_huge_pages = !mt_kernel_is_before(5, 16);
+}
+
+/* The length that /proc/self/maps gives for a segment of this size, or 0 if it cannot be read. */
+MT_IN_HOOK MT_APART static uint64_t length_in_maps(uint64_t base, uint64_t size)
 {
     mt_maps maps;
     mt_maps_open(&maps);
-    while (mt_maps_next(&maps) && maps.range.end < address + size)
+    while (mt_maps_next(&maps) && maps.range.end < base + size)
         ;
     mt_maps_close(&maps);
-    if (maps.got < 0)
-        return mt_longest_mapping(address, size);
+    if (maps.got < 0 || !maps.range.end)
+        return 0;
     /* The program may have unmapped the segment's end. */
-    bool has_end = maps.got && maps.offset < size && maps.range.start - address == maps.offset;
-    return has_end ? maps.range.end - address : size;
+    bool has_end = maps.got && maps.offset < size && maps.range.start - base == maps.offset;
+    return has_end ? maps.range.end - base : size;
 }
 
-MT_IN_HOOK static uint64_t length_of(long id, uint64_t address)
+/* The length of a segment that is attached at `base`, or 0 if it cannot be read. It exceeds the
+ * segment's size if the kernel has rounded that up to huge pages. `mapped` is the start of any
+ * mapping of the segment, since the program may have unmapped the one at `base`. */
+MT_IN_HOOK static uint64_t length_of(long id, uint64_t base, uint64_t mapped)
 {
     struct shmid_ds segment;
     if (mt_raw_call(SYS_shmctl, id, IPC_STAT, (long)&segment, 0, 0, 0))
         return 0;
     uint64_t size = segment.shm_segsz;
-    return mt_longest_mapping(address, size) == size ? size : mapped_length(address, size);
+    if (mt_longest_mapping(base, size) == size)
+        return size;
+    return mremap_shows_huge_pages ? mt_round_up(size, mt_huge_page_at(mapped) ?: 1)
+                                   : length_in_maps(base, size);
 }
 
 MT_IN_HOOK uint64_t mt_segment_note(long id, uint64_t address)
 {
-    uint64_t length = length_of(id, address);
+    uint64_t length = length_of(id, address, address);
     mt_segment_forget(address); /* an earlier segment here may have been removed by munmap */
     insert(address, length);
     return length;
@@ -104,8 +116,9 @@ static bool note_if_segment(const mt_mapping *mapping, void *unused)
 {
     (void)unused;
     /* A segment's mapping shows the segment's id as its inode number. */
+    uint64_t base = mapping->first - mapping->offset;
     if (mapping->shared && !strncmp(mapping->name, "/SYSV", 5))
-        insert(mapping->first - mapping->offset, length_of(mapping->inode, mapping->first));
+        insert(base, length_of(mapping->inode, base, mapping->first));
     return true;
 }
 

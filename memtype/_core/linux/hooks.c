@@ -16,13 +16,15 @@
  * publishes an event that the watcher does receive.
  *
  * Step 3 comes before step 4, so if a call finds a mark already cleared, the event for it has been
- * published. */
+ * published.
+ *
+ * Some pages are known only after the call (mt_found_gone). They go through the same steps then,
+ * without step 5. */
 #include "hooks.h"
 
 #include <pthread.h>
-#include <stdio.h>
+#include <signal.h>
 #include <sys/mman.h>
-#include <sys/utsname.h>
 #include <unistd.h>
 
 #include "cache/events.h"
@@ -69,14 +71,25 @@ MT_IN_HOOK static void report(unsigned kind, int advice, mt_range range)
 /* Marks on newly mapped pages mean that the old pages there went unreported, usually because they
  * were unmapped without going through a hook. This publishes the missing event, before the program
  * learns the new mapping's address. */
-MT_IN_HOOK static void report_missed_unmap(mt_range mapped)
+MT_IN_HOOK static void report_missed_unmap(unsigned kind, mt_range mapped)
 {
     if (!mapped.end || !mt_marks_test(1u << MT_MARK_ANSWER | 1u << MT_MARK_GUARD, mapped))
         return;
     mt_flight flight;
     mt_flight_begin(&flight, mapped);
-    report(MT_FREED, 0, mapped);
+    report(kind, 0, mapped);
     mt_flight_end(&flight);
+}
+
+/* Blocks the signals that can arrive at any moment, and returns the old mask. The others stay open,
+ * since the kernel kills a thread that causes one while it is blocked. */
+MT_IN_HOOK MT_APART static uint64_t block_signals(void)
+{
+    uint64_t old, caused = 1ull << SIGILL | 1ull << SIGTRAP | 1ull << SIGBUS | 1ull << SIGFPE |
+                           1ull << SIGSEGV | 1ull << SIGSYS;
+    uint64_t blocked = ~(caused >> 1); /* signal 1 has bit 0 */
+    mt_raw_call(SYS_rt_sigprocmask, SIG_BLOCK, (long)&blocked, (long)&old, sizeof old, 0, 0);
+    return old;
 }
 
 /* An mremap that may move guarded pages is first tried without MREMAP_MAYMOVE, because the kernel
@@ -109,6 +122,8 @@ MT_IN_HOOK __attribute__((used)) long mt_hook(long number, const long args[6])
     mt_effect_of(number, args, &effect);
     if (number == SYS_mremap && grew_in_place(args, &effect))
         return args[0];
+    /* A signal handler that jumped out of the call would skip the report that follows it. */
+    uint64_t old_signals = effect.may_grow ? block_signals() : 0;
 
     mt_flight flight;
     mt_flight_begin(&flight, effect.hull);
@@ -124,7 +139,12 @@ MT_IN_HOOK __attribute__((used)) long mt_hook(long number, const long args[6])
     }
     mt_flight_end(&flight);
 
-    report_missed_unmap(mt_found_gone(number, args, &effect, result));
+    unsigned kind = MT_FREED;
+    mt_range gone = mt_found_gone(number, args, &effect, result, &kind);
+    report_missed_unmap(kind, gone);
+    if (effect.may_grow)
+        mt_raw_call(SYS_rt_sigprocmask, SIG_SETMASK, (long)&old_signals, 0, sizeof old_signals, 0,
+                    0);
     return result;
 }
 
@@ -184,10 +204,6 @@ static void in_child(void)
 
 __attribute__((constructor)) static void watch_forks(void)
 {
-    struct utsname kernel;
-    int major = 0, minor = 0;
-    if (!uname(&kernel))
-        sscanf(kernel.release, "%d.%d", &major, &minor);
-    fork_moves_pages = major * 1000 + minor < 5012;
+    fork_moves_pages = mt_kernel_is_before(5, 12);
     pthread_atfork(before_fork, in_parent, in_child);
 }

@@ -4,7 +4,8 @@
  * call tests its pages for marks. If it finds any, it publishes an event (events.h) and then clears
  * those marks. The call is "in flight" during all of that, and until the kernel has returned. So if
  * a cache marks pages and then finds no overlapping call in flight, the cache is told in advance of
- * every later change to those pages.
+ * every later change to those pages. The one exception is a shmat that rounds its length up to huge
+ * pages (hook_changes.c): the extra pages are reported just before that call returns.
  *
  * docs/hooks.md lists the changes that bypass the hooks. Everything here is safe on any thread and
  * needs no GIL. */
