@@ -1,17 +1,26 @@
 /* Calls whose length the kernel may round up to huge pages. See libc_harness.h. */
 #include <signal.h>
 #include <sys/resource.h>
+#include <sys/statfs.h>
 
 #include "libc_harness.h"
 
-#define HUGE (SHM_HUGETLB | SHM_NORESERVE)
+#define OF_2_MIB (21 << MAP_HUGE_SHIFT)
+#define HUGE (SHM_HUGETLB | SHM_NORESERVE | OF_2_MIB)
+
+static bool default_huge_page_is_2_mib(void)
+{
+    struct statfs system;
+    int file = memfd_create("huge", MFD_HUGETLB);
+    return file >= 0 && !fstatfs(file, &system) && !close(file) && system.f_bsize == 2 * MIB;
+}
 
 /* The kernel rounds these lengths up. The calls are reported even if it has no huge page. */
 SCENARIO(huge_pages)
 {
     install();
     int file = memfd_create("huge", MFD_HUGETLB);
-    if (file < 0 || page != 4096)
+    if (!default_huge_page_is_2_mib())
         _exit(LACKING);
     char *p = map((void *)((1ul << 37) + 2 * MIB), 4 * MIB, 0);
     HEARD(mmap(guard(p, 4 * MIB), page, PROT_READ, MAP_SHARED | MAP_FIXED, file, 0), MT_FREED, p,
@@ -40,7 +49,7 @@ SCENARIO(aligned_replacements)
     char *p = map_aligned();
     HEARD(CHECK(shmat(new_segment(page, 0), guard(p, 4 * MIB), SHM_REMAP) == p), MT_FREED, p, page);
     HEARD(CHECK(!shmdt(guard(p, 4 * MIB))), MT_FREED, p, page);
-    if (page != 4096 || memfd_create("huge", MFD_HUGETLB) < 0)
+    if (!default_huge_page_is_2_mib())
         return;
     SILENT(CHECK(map(guard(p, 4 * MIB) + page, page, MAP_FIXED | MAP_HUGETLB) == MAP_FAILED));
     HEARD(map(p, page, MAP_FIXED | MAP_HUGETLB), MT_FREED, p, 2 * MIB);
@@ -66,8 +75,10 @@ SCENARIO(segments_without_resources)
     install();
     char *p = map_aligned(), *last = p + 2 * MIB - 1;
     CHECK(!munmap(p, page) && guard(p + page, 2 * MIB));
+    SILENT(CHECK(shmat(small, p + 1, SHM_REMAP) == MAP_FAILED));
     CHECK(!setrlimit(RLIMIT_NOFILE, &(struct rlimit){0, 0}));
-    SILENT(CHECK(shmat(small, p, 0) == p));
+    guard(p, page); /* as if it had been unmapped without a hook */
+    HEARD(CHECK(shmat(small, p, 0) == p), MT_FREED, p, page);
     CHECK(shmat(huge, p, SHM_REMAP) == p && !marked(last));
     CHECK(last_event.kind == (mt_kernel_is_before(5, 16) ? MT_MAYBE_FREED : MT_FREED));
 
@@ -102,5 +113,10 @@ SCENARIO(signal_during_shmat)
     char *p = guard(map_aligned(), 4 * MIB);
     signal(SIGUSR1, note_events);
     inside_hook = send_signal;
+    sigset_t mask;
+    CHECK(!sigemptyset(&mask) && !sigaddset(&mask, SIGUSR2) &&
+          !sigprocmask(SIG_SETMASK, &mask, NULL));
     CHECK(shmat(segment, p, SHM_REMAP) == p && events == 2 && events_at_signal == 2);
+    CHECK(shmat(segment, p + 1, SHM_REMAP) == MAP_FAILED && !sigprocmask(SIG_SETMASK, NULL, &mask));
+    CHECK(sigismember(&mask, SIGUSR2) && !sigismember(&mask, SIGUSR1));
 }

@@ -275,15 +275,18 @@ MT_IN_HOOK MT_APART static mt_range mapped_by_mremap(const long args[6], uint64_
 MT_IN_HOOK MT_APART static mt_range replaced_by_shmat(long id, const mt_effect *effect, long result,
                                                       unsigned *kind)
 {
-    uint64_t length = mt_call_failed(result) ? 0 : mt_segment_note(id, result);
-    if (length)
-        return pages(result, length);
-    /* Either the length is unknown, or the call failed. It can fail after it has unmapped the old
-     * pages, if it runs out of huge pages. This msync fails only if there is such a hole. */
     mt_range old = effect->hull;
-    if (!effect->may_grow || (mt_call_failed(result) &&
-                              !mt_raw_call(SYS_msync, old.start, page_size, MS_ASYNC, 0, 0, 0)))
-        return (mt_range){0, 0};
+    if (mt_call_failed(result)) {
+        /* The call can run out of huge pages after it has unmapped the old pages. msync fails if
+         * nothing is mapped there now. */
+        if (!effect->may_grow || result != -ENOMEM ||
+            !mt_raw_call(SYS_msync, old.start, page_size, MS_ASYNC, 0, 0, 0))
+            return (mt_range){0, 0};
+    } else {
+        uint64_t length = mt_segment_note(id, result);
+        if (length || !effect->may_grow)
+            return pages(result, length ?: mt_segment_size(id));
+    }
     *kind = MT_MAYBE_FREED;
     return pages(old.start, mt_longest_mapping(old.start, old.end - old.start));
 }

@@ -15,7 +15,7 @@ typedef struct {
     mt_range ranges[2];
     const struct iovec *vector; /* process_madvise's own list, in place of `ranges` */
     uint64_t old_break;         /* for brk: the end of the heap's last page before the call */
-    bool may_grow; /* for shmat: it may replace more pages, which only mt_found_gone can tell */
+    bool may_grow;              /* for shmat: it may replace more than `ranges` */
 } mt_effect;
 
 void mt_effect_of(long number, const long args[6], mt_effect *out);
@@ -28,10 +28,11 @@ mt_range mt_effect_range(const mt_effect *effect, unsigned index);
  * mt_flight_begin and the system call itself. */
 bool mt_advice_may_free(int advice, mt_range range, unsigned *kind);
 
-/* The pages that can be reported only once a call has returned, or an empty range. They are those
- * that it has mapped where nothing was mapped before, and those that `may_grow` warns of. If they
- * may have stayed, *kind becomes MT_MAYBE_FREED. Call this function after every hooked call,
- * because it also keeps track of System V segments. */
+/* Returns the pages that can be reported only after a call, or an empty range:
+ * - pages that the call has mapped where nothing was mapped before;
+ * - with `may_grow`, the pages that shmat has replaced, or has unmapped before it failed.
+ * If the range is a guess, *kind becomes MT_MAYBE_FREED. Call this function after every hooked
+ * call, because it also keeps track of System V segments. */
 mt_range mt_found_gone(long number, const long args[6], const mt_effect *effect, long result,
                        unsigned *kind);
 

@@ -105,7 +105,7 @@ MT_IN_HOOK static inline uint64_t mt_longest_mapping(uint64_t address, uint64_t 
 }
 
 /* Returns the huge page size if a page of a hugetlb mapping begins at this address, or else 0.
- * Before Linux 5.16 it always returns 0. The test is an mremap to the same length: that changes
+ * Before Linux 5.16 it finds no huge page. The test is an mremap to the same length: that changes
  * nothing, but the kernel refuses it in the middle of a huge page. Each possible size is tested at
  * its midpoint, from the smallest up, and the last size to be refused is the answer. */
 MT_IN_HOOK static inline uint64_t mt_huge_page_at(uint64_t address)

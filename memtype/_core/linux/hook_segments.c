@@ -50,6 +50,12 @@ MT_IN_HOOK uint64_t mt_segment_forget(uint64_t address)
     return longest;
 }
 
+MT_IN_HOOK uint64_t mt_segment_size(long id)
+{
+    struct shmid_ds segment;
+    return mt_raw_call(SYS_shmctl, id, IPC_STAT, (long)&segment, 0, 0, 0) ? 0 : segment.shm_segsz;
+}
+
 static bool mremap_shows_huge_pages;
 
 __attribute__((constructor)) static void read_kernel_version(void)
@@ -77,10 +83,7 @@ MT_IN_HOOK MT_APART static uint64_t length_in_maps(uint64_t base, uint64_t size)
  * mapping of the segment, since the program may have unmapped the one at `base`. */
 MT_IN_HOOK static uint64_t length_of(long id, uint64_t base, uint64_t mapped)
 {
-    struct shmid_ds segment;
-    if (mt_raw_call(SYS_shmctl, id, IPC_STAT, (long)&segment, 0, 0, 0))
-        return 0;
-    uint64_t size = segment.shm_segsz;
+    uint64_t size = mt_segment_size(id);
     if (mt_longest_mapping(base, size) == size)
         return size;
     return mremap_shows_huge_pages ? mt_round_up(size, mt_huge_page_at(mapped) ?: 1)

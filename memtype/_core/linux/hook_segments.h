@@ -5,6 +5,9 @@
 
 #include "hook_code.h"
 
+/* The size that a segment was made with, or 0 if that cannot be read. */
+uint64_t mt_segment_size(long id);
+
 /* Notes a segment that has just been attached. Returns its length, or 0 if that cannot be read. */
 uint64_t mt_segment_note(long id, uint64_t address);
 

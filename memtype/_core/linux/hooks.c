@@ -81,13 +81,14 @@ MT_IN_HOOK static void report_missed_unmap(unsigned kind, mt_range mapped)
     mt_flight_end(&flight);
 }
 
-/* Blocks the signals that can arrive at any moment, and returns the old mask. The others stay open,
- * since the kernel kills a thread that causes one while it is blocked. */
+/* Blocks asynchronous signals, and returns the old mask. Synchronous ones stay open, since the
+ * kernel kills a thread that causes one while it is blocked. If the handler of such a signal jumps
+ * out, only siglongjmp restores the mask. */
 MT_IN_HOOK MT_APART static uint64_t block_signals(void)
 {
-    uint64_t old, caused = 1ull << SIGILL | 1ull << SIGTRAP | 1ull << SIGBUS | 1ull << SIGFPE |
+    uint64_t synchronous = 1ull << SIGILL | 1ull << SIGTRAP | 1ull << SIGBUS | 1ull << SIGFPE |
                            1ull << SIGSEGV | 1ull << SIGSYS;
-    uint64_t blocked = ~(caused >> 1); /* signal 1 has bit 0 */
+    uint64_t old, blocked = ~(synchronous >> 1); /* signal 1 has bit 0 */
     mt_raw_call(SYS_rt_sigprocmask, SIG_BLOCK, (long)&blocked, (long)&old, sizeof old, 0, 0);
     return old;
 }
