@@ -105,9 +105,9 @@ class Handler(NamedTuple):
     program's, which may discard any of them.
     """
     work: Callable[[Any], FindWork | None] | None = None
-    """`Description.work` for this object, and for the views cut from it that name no work.
+    """Gives an object's `Description.work`. A view that has no work of its own uses its base's.
 
-    If a type has this function, each `refresh` of such a view asks it again.
+    Each `refresh` calls this again, since the object may have gained a stream.
     """
 
 

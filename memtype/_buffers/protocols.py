@@ -132,8 +132,10 @@ def _ctypes_parent(data: Any) -> object:
 
 
 def _has_py_object(kind: Any) -> bool:
-    """Whether a ctypes type contains a `py_object`. Its buffer's format may not say so: that omits
-    inherited fields, and those of a union or a packed structure.
+    """Whether a ctypes type contains a `py_object`.
+
+    The buffer's format string cannot tell us, because it leaves out inherited fields and the fields
+    of a union or a packed structure.
     """
     ctypes = sys.modules["_ctypes"]
     if issubclass(kind, ctypes.Array):

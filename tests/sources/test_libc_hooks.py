@@ -18,6 +18,7 @@ SOURCES = [
     *(ROOT / "tests/sources").glob("libc_*.c"),
     *(ROOT / "memtype/_core/linux").glob("hook*.c"),
     ROOT / "memtype/_core/linux/inline_calls.c",
+    ROOT / "memtype/_core/linux/kernel_numbers.c",
     ROOT / "memtype/_core/linux/mappings.c",
 ]
 FLAGS = ["-std=c11", "-D_GNU_SOURCE", "-O2", "-Wall", "-Wextra", "-Werror", "-pthread", "-fPIC"]

@@ -1,9 +1,7 @@
 #include "hook_changes.h"
 
-#include <inttypes.h>
 #include <limits.h>
 #include <linux/magic.h>
-#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/shm.h>
 #include <sys/statfs.h>
@@ -13,6 +11,7 @@
 #include "hook_maps.h"
 #include "hook_marks.h"
 #include "hook_segments.h"
+#include "kernel_numbers.h"
 
 /* Older headers lack these. */
 #define ADVICE_POPULATE_READ 22
@@ -29,14 +28,7 @@ static uint64_t default_huge_page; /* the size that MAP_HUGETLB alone means, or 
 __attribute__((constructor)) static void read_page_sizes(void)
 {
     page_size = getpagesize();
-    FILE *meminfo = fopen("/proc/meminfo", "re");
-    if (!meminfo)
-        return;
-    uint64_t kibibytes = 0;
-    for (char line[128]; !kibibytes && fgets(line, sizeof line, meminfo);)
-        sscanf(line, "Hugepagesize: %" SCNu64, &kibibytes);
-    default_huge_page = kibibytes << 10;
-    fclose(meminfo);
+    default_huge_page = mt_kernel_number("/proc", "meminfo", "Hugepagesize:", 0) << 10;
 }
 
 /* The whole pages under `length` bytes at `address`. */
@@ -124,7 +116,8 @@ MT_IN_HOOK MT_APART static void add_fixed_mmap(mt_effect *effect, const long arg
     }
 }
 
-/* Kernels that are too old for mt_huge_page_at do not round mremap's lengths to huge pages. */
+/* Before Linux 5.16, mt_huge_page_at finds no huge page. That does no harm here, because those
+ * kernels do not round mremap's lengths up to huge pages. */
 MT_IN_HOOK MT_APART static void add_mremap(mt_effect *effect, const long args[6])
 {
     uint64_t address = args[0], flags = args[3], unit = mt_huge_page_at(address) ?: page_size;
@@ -169,8 +162,9 @@ MT_IN_HOOK MT_APART static void add_process_madvise(mt_effect *effect, uint64_t 
     }
 }
 
-/* A segment of huge pages replaces more than its stated size, but nothing says beforehand whether a
- * segment has them. So replaced_by_shmat finds the rest after the call. */
+/* Adds the segment's stated size, if that can be read. For a segment of huge pages the kernel
+ * rounds the size up, but the page size cannot be learnt before the call. replaced_by_shmat finds
+ * the extra pages afterwards. */
 MT_IN_HOOK MT_APART static void add_shmat(mt_effect *effect, long id, uint64_t address, long flags)
 {
     struct shmid_ds segment;
@@ -272,23 +266,26 @@ MT_IN_HOOK MT_APART static mt_range mapped_by_mremap(const long args[6], uint64_
     return pages(result, args[3] & MREMAP_FIXED ? 0 : args[2]);
 }
 
+/* Whether a shmat that failed may have unmapped the old pages first, as it can if it runs out of
+ * huge pages. msync fails if nothing is mapped at the address. */
+MT_IN_HOOK static bool may_have_left_a_hole(uint64_t address, long result)
+{
+    return result == -ENOMEM && mt_raw_call(SYS_msync, address, page_size, MS_ASYNC, 0, 0, 0);
+}
+
 MT_IN_HOOK MT_APART static mt_range replaced_by_shmat(long id, const mt_effect *effect, long result,
                                                       unsigned *kind)
 {
     mt_range old = effect->hull;
-    if (mt_call_failed(result)) {
-        /* The call can run out of huge pages after it has unmapped the old pages. msync fails if
-         * nothing is mapped there now. */
-        if (!effect->may_grow || result != -ENOMEM ||
-            !mt_raw_call(SYS_msync, old.start, page_size, MS_ASYNC, 0, 0, 0))
-            return (mt_range){0, 0};
-    } else {
-        uint64_t length = mt_segment_note(id, result);
-        if (length || !effect->may_grow)
-            return pages(result, length ?: mt_segment_size(id));
+    bool failed = mt_call_failed(result);
+    uint64_t length = failed ? 0 : mt_segment_note(id, result);
+    if (length)
+        return pages(result, length);
+    if (effect->may_grow && (!failed || may_have_left_a_hole(old.start, result))) {
+        *kind = MT_MAYBE_FREED;
+        return pages(old.start, mt_longest_mapping(old.start, old.end - old.start));
     }
-    *kind = MT_MAYBE_FREED;
-    return pages(old.start, mt_longest_mapping(old.start, old.end - old.start));
+    return failed ? (mt_range){0, 0} : pages(result, mt_segment_size(id));
 }
 
 MT_IN_HOOK mt_range mt_found_gone(long number, const long args[6], const mt_effect *effect,

@@ -15,7 +15,7 @@ typedef struct {
     mt_range ranges[2];
     const struct iovec *vector; /* process_madvise's own list, in place of `ranges` */
     uint64_t old_break;         /* for brk: the end of the heap's last page before the call */
-    bool may_grow;              /* for shmat: it may replace more than `ranges` */
+    bool may_grow;              /* for shmat: pages past `hull` may be replaced too */
 } mt_effect;
 
 void mt_effect_of(long number, const long args[6], mt_effect *out);

@@ -87,6 +87,15 @@ long mt_raw_call(long number, long a, long b, long c, long d, long e, long f);
 
 MT_IN_HOOK static inline bool mt_call_failed(long result) { return result < 0 && result > -4096; }
 
+/* Changes this thread's signal mask as sigprocmask does, and returns the old mask. Signal 1 has
+ * bit 0. */
+MT_IN_HOOK static inline uint64_t mt_mask_signals(int how, uint64_t mask)
+{
+    uint64_t old;
+    mt_raw_call(SYS_rt_sigprocmask, how, (long)&mask, (long)&old, sizeof mask, 0, 0);
+    return old;
+}
+
 /* The smallest and largest huge pages of any architecture. Both exist on aarch64. */
 #define MT_SMALLEST_HUGE_PAGE (64u << 10)
 #define MT_LARGEST_HUGE_PAGE (16ull << 30)
@@ -96,8 +105,8 @@ MT_IN_HOOK static inline uint64_t mt_round_up(uint64_t value, uint64_t unit)
     return (value + unit - 1) & -unit;
 }
 
-/* The kernel rounds a mapping's length up to a multiple of its page size. This is the longest that
- * the mapping can then be, whatever that size is. */
+/* The kernel rounds a mapping's length up to a multiple of its page size. This rounds `length` up
+ * for the largest huge page that could begin at `address`. If none could, it returns `length`. */
 MT_IN_HOOK static inline uint64_t mt_longest_mapping(uint64_t address, uint64_t length)
 {
     uint64_t bits = address | MT_LARGEST_HUGE_PAGE, alignment = bits & -bits;

@@ -54,16 +54,15 @@ static int run_job(struct dl_phdr_info *info, size_t size, void *argument)
 
 void mt_exclusively(void (*work)(bool may_patch, void *context), void *context)
 {
-    uint64_t all_signals = ~0ull, old_signals;
     int old_cancel_state;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &old_cancel_state);
-    mt_raw_call(SYS_rt_sigprocmask, SIG_SETMASK, (long)&all_signals, (long)&old_signals, 8, 0, 0);
+    uint64_t old_signals = mt_mask_signals(SIG_SETMASK, ~0ull);
     atomic_fetch_add(&patching, 1);
     /* dl_iterate_phdr is called only for its lock. glibc holds a recursive lock during the
      * callback, and every copy of memtype in the process shares that lock. */
     dl_iterate_phdr(run_job, &(job){work, !atomic_load(&forks), context});
     atomic_fetch_sub(&patching, 1);
-    mt_raw_call(SYS_rt_sigprocmask, SIG_SETMASK, (long)&old_signals, 0, 8, 0, 0);
+    mt_mask_signals(SIG_SETMASK, old_signals);
     pthread_setcancelstate(old_cancel_state, NULL);
 }
 

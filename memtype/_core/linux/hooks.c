@@ -18,8 +18,8 @@
  * Step 3 comes before step 4, so if a call finds a mark already cleared, the event for it has been
  * published.
  *
- * Some pages are known only after the call (mt_found_gone). They go through the same steps then,
- * without step 5. */
+ * For some pages, the hook learns only after step 5 that they have changed (mt_found_gone). It then
+ * repeats the other steps for those pages. */
 #include "hooks.h"
 
 #include <pthread.h>
@@ -88,9 +88,7 @@ MT_IN_HOOK MT_APART static uint64_t block_signals(void)
 {
     uint64_t synchronous = 1ull << SIGILL | 1ull << SIGTRAP | 1ull << SIGBUS | 1ull << SIGFPE |
                            1ull << SIGSEGV | 1ull << SIGSYS;
-    uint64_t old, blocked = ~(synchronous >> 1); /* signal 1 has bit 0 */
-    mt_raw_call(SYS_rt_sigprocmask, SIG_BLOCK, (long)&blocked, (long)&old, sizeof old, 0, 0);
-    return old;
+    return mt_mask_signals(SIG_BLOCK, ~(synchronous >> 1));
 }
 
 /* An mremap that may move guarded pages is first tried without MREMAP_MAYMOVE, because the kernel
@@ -123,7 +121,8 @@ MT_IN_HOOK __attribute__((used)) long mt_hook(long number, const long args[6])
     mt_effect_of(number, args, &effect);
     if (number == SYS_mremap && grew_in_place(args, &effect))
         return args[0];
-    /* A signal handler that jumped out of the call would skip the report that follows it. */
+    /* A shmat's extra pages are reported only after the call, so no signal handler may jump out
+     * before then. */
     uint64_t old_signals = effect.may_grow ? block_signals() : 0;
 
     mt_flight flight;
@@ -144,8 +143,7 @@ MT_IN_HOOK __attribute__((used)) long mt_hook(long number, const long args[6])
     mt_range gone = mt_found_gone(number, args, &effect, result, &kind);
     report_missed_unmap(kind, gone);
     if (effect.may_grow)
-        mt_raw_call(SYS_rt_sigprocmask, SIG_SETMASK, (long)&old_signals, 0, sizeof old_signals, 0,
-                    0);
+        mt_mask_signals(SIG_SETMASK, old_signals);
     return result;
 }
 

@@ -12,6 +12,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "kernel_numbers.h"
 #include "mappings.h"
 
 #define ADVICE_POPULATE_READ 22
@@ -27,24 +28,6 @@
 static uint64_t lower(uint64_t a, uint64_t b) { return a < b ? a : b; }
 
 /* ---- Free memory ---- */
-
-/* Returns the number after `key`, from the first line that begins with `key` and a number. Returns
- * `absent` if there is no such line. */
-static uint64_t read_number(const char *folder, const char *name, const char *key, uint64_t absent)
-{
-    char path[PATH_MAX + 32], line[128];
-    snprintf(path, sizeof path, "%s/%s", folder, name);
-    FILE *file = fopen(path, "re");
-    if (!file)
-        return absent;
-    unsigned long number = absent;
-    size_t length = strlen(key);
-    while (fgets(line, sizeof line, file))
-        if (!strncmp(line, key, length) && sscanf(line + length, "%lu", &number) == 1)
-            break;
-    fclose(file);
-    return number;
-}
 
 typedef struct {
     const char *marker; /* comes before the group's path in /proc/self/cgroup */
@@ -67,19 +50,19 @@ static uint64_t room_in_cgroup(const cgroup_version *version, const char *group)
     snprintf(folder, sizeof folder, "%s%.*s", version->mount, (int)strcspn(group, "\n"), group);
     uint64_t room = UINT64_MAX;
     for (; strlen(folder) >= strlen(version->mount); *strrchr(folder, '/') = '\0') {
-        uint64_t limit = read_number(folder, version->limit, "", UINT64_MAX);
+        uint64_t limit = mt_kernel_number(folder, version->limit, "", UINT64_MAX);
         if (limit > INT64_MAX / 2) /* version 1 writes "no limit" as a number */
             continue;
         for (int i = 0; i < 2; i++)
-            limit += read_number(folder, "memory.stat", version->file_cache[i], 0);
-        room = lower(room, limit - lower(limit, read_number(folder, version->usage, "", 0)));
+            limit += mt_kernel_number(folder, "memory.stat", version->file_cache[i], 0);
+        room = lower(room, limit - lower(limit, mt_kernel_number(folder, version->usage, "", 0)));
     }
     return room;
 }
 
 uint64_t mt_available_memory(void)
 {
-    uint64_t kib = read_number("/proc", "meminfo", "MemAvailable:", UINT64_MAX);
+    uint64_t kib = mt_kernel_number("/proc", "meminfo", "MemAvailable:", UINT64_MAX);
     if (kib == UINT64_MAX)
         return UINT64_MAX;
     uint64_t room = kib << 10;
@@ -93,7 +76,7 @@ uint64_t mt_available_memory(void)
             }
         fclose(groups);
     }
-    return room + (read_number("/proc", "meminfo", "SwapFree:", 0) << 10);
+    return room + (mt_kernel_number("/proc", "meminfo", "SwapFree:", 0) << 10);
 }
 
 /* ---- Faulting ---- */
