@@ -24,11 +24,13 @@ HOLDS_OBJECTS = (
 )
 
 
-Work = tuple[object, int, int, bool] | Callable[[], bool] | None
+Work = tuple[object, int, int, bool] | Callable[[], bool] | Literal[True] | None
 """Something to wait for.
 
 It is either a function that tells whether the work is done, or a GPU's stream or event as a tuple:
 the vendor's calls, the handle, the device (-1 if not known), and whether it is an event.
+True is for a GPU array that names no stream. It stands for the default stream together with the
+current streams of torch and CuPy.
 """
 
 FindWork = Callable[[str | None, int], Work]

@@ -63,7 +63,8 @@ def _describe_followed(array: Any) -> Description:
 
 def _gpu_work(array: Any) -> FindWork | None:
     # The attribute is missing from a slice or a copy of one of Numba's arrays.
-    return named_work(getattr(array, "__cuda_array_interface__", None) or {})
+    interface = getattr(array, "__cuda_array_interface__", None)
+    return named_work(interface) if interface else None
 
 
 def _describe_masked(array: Any) -> Description:

@@ -274,10 +274,14 @@ def _from_interface(buffer: object, interface: Any, name: str) -> Description:
     return found._replace(place=devices.declared_place(buffer, on_gpu))
 
 
-def named_work(interface: Any) -> FindWork | None:
-    """The work on the stream that a CUDA array interface names. None if it names no stream."""
+def named_work(interface: Any) -> FindWork:
+    """The work queued on an array that has this CUDA array interface.
+
+    The protocol says that an array with no stream needs no wait. That cannot be trusted: Numba
+    names none for the default stream, and versions before 3 have no such field.
+    """
     if interface.get("stream") is None:
-        return None
+        return lambda *_: True
     handle = waiting.checked_handle(interface["stream"])
     return lambda vendor, at: waiting.stream(vendor, handle, at)
 

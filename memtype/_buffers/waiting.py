@@ -19,6 +19,7 @@ from memtype._types import MemInfo
 
 _Reader = Callable[[Any, str | None, int], Work]
 
+_WITH_STREAMS = _vendors.having("streams")
 _calls: dict[str, object] = {}  # the wait calls of each vendor whose runtime has started
 
 
@@ -44,10 +45,9 @@ def _vendor(backend: str | None) -> _vendors.Vendor:
     That is the memory's own vendor, if it has streams. Otherwise it is the vendor whose GPUs the
     program uses.
     """
-    named = _vendors.VENDORS.get(backend or "")
-    if named and "streams" in named.parts:
+    if named := _WITH_STREAMS.get(backend or ""):
         return named
-    vendors = list(_vendors.having("streams").values())
+    vendors = list(_WITH_STREAMS.values())
     return next((each for each in vendors if _calls_of(each)), vendors[0])
 
 
@@ -62,6 +62,14 @@ def _calls_of(vendor: _vendors.Vendor) -> object:
             "streams. Update it, or wait yourself and pass wait=False."
         )
     return calls and _calls.setdefault(vendor.name, calls)
+
+
+@_core.provide
+def running_calls(backend: str | None) -> object:
+    """The wait calls for memory of this back end. None if it has no streams, or has not started."""
+    if backend and backend not in _WITH_STREAMS:
+        return None
+    return _calls_of(_vendor(backend))
 
 
 @_core.provide

@@ -21,7 +21,7 @@ from tests.standins import hip as hip_standin
 from tests.vendors.hip import helpers as hip_helpers
 
 NBYTES = 2 << 20
-_NON_BLOCKING = 1
+BLOCKING, _NON_BLOCKING = 0, 1
 
 
 class CudaStandin:
@@ -40,8 +40,8 @@ class CudaStandin:
         self.stack.callback(cuda.call, "cuMemFree", address)
         return address
 
-    def new_stream(self):
-        stream = cuda.call("cuStreamCreate", _NON_BLOCKING)
+    def new_stream(self, flags=_NON_BLOCKING):
+        stream = cuda.call("cuStreamCreate", flags)
         self.stack.callback(cuda.call, "cuStreamDestroy", stream)
         return stream
 
@@ -125,8 +125,8 @@ class HipStandin(CudaStandin):
     def allocate(self):
         return self.stack.enter_context(hip_helpers.allocated("hipMalloc", NBYTES))
 
-    def new_stream(self):
-        stream = hip.call("hipStreamCreateWithFlags", _NON_BLOCKING)
+    def new_stream(self, flags=_NON_BLOCKING):
+        stream = hip.call("hipStreamCreateWithFlags", flags)
         self.stack.callback(hip.call, "hipStreamDestroy", stream)
         return stream
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
 
-from memtype import Cache, DriverError, extent
+from memtype import Cache, DriverError, MemInfo, MemType, extent
 from memtype._vendors.cuda import api
 from registry import Access, Registry
 from tests.buffers import gpus
@@ -103,6 +103,29 @@ OTHERS_ON_A_GPU = {
                 early = reg.try_acquire(part)
                 with soon(go, 0.05), reg.acquire(part) as lease:
                     assert early is None and lease.valid and part[-1] == value
+
+        import numpy
+        from memtype import extent
+        @cuda.jit
+        def fill(array, value):
+            array[cuda.grid(1)] = value
+        makers = cuda.device_array, cuda.managed_array, cuda.mapped_array
+        on_gpu, managed, mapped = arrays = [make(4096, "u1") for make in makers]
+        cases = [(each, (each,)) for each in arrays] + [(on_gpu, (on_gpu[8:],))]
+        cases += [(on_gpu, extent(on_gpu)), (managed, (numpy.asarray(managed),))]
+        for stream, (array, target) in itertools.product((0, cuda.stream()), cases):
+            fill[16, 256](array, 0)  # loading the kernel would wait for a stream that is held
+            reg.acquire(*target).release()
+            for value in range(1, 101):
+                go = gpu.hold(int(stream))
+                fill[16, 256, stream](array, value)
+                early = reg.try_acquire(*target)
+                with soon(go), reg.acquire(*target) as lease:
+                    assert early is None and gpu.peek(lease.address) == value, (stream, target)
+        for stream in (gpu.new_stream(), gpu.new_stream(gpus.BLOCKING)):
+            with soon(gpu.hold(0), 0.05), gpu.capturing(stream):
+                for _, target in cases:
+                    reg.acquire(*target).release()
     """,
     "cupy": """
         work = gpus.Cupy(gpu)
@@ -134,7 +157,7 @@ OTHERS_ON_A_GPU = {
     """,
 }
 PRELUDE = """
-        import contextlib, pytest
+        import contextlib, itertools, pytest
         from tests.buffers import gpus
         from tests.buffers.random_arrays import OnlyDLPack
         from tests.buffers.stream_scenarios import Accepting, Registry, soon
@@ -182,6 +205,67 @@ def test_an_address_waits_for_both_frameworks_once_they_have_started(gpu_type, s
             reg.try_acquire(address, 8).release()
 
 
+def naming_no_stream(address, **version):
+    fields = {"data": (address, False), "shape": (8,), "typestr": "|u1", **version}
+    return types.SimpleNamespace(__cuda_array_interface__=fields)
+
+
+@pytest.mark.parametrize("queued_on", ["default", "blocking"])
+def test_without_a_framework_the_default_stream_is_waited_for(gpu_type, stack, reg, queued_on):
+    gpu = gpu_type(stack)
+    gpus.ImitationTorch(gpu).started = False
+    address, stream = gpu.allocate(), queued_on == "blocking" and gpu.new_stream(gpus.BLOCKING)
+    stack.callback(gpu.hold(gpu.new_stream()))
+    targets = [(address, 8), (naming_no_stream(address, version=3, stream=None),)]
+    targets.append((naming_no_stream(address, version=2),))
+    for target in targets:
+        reg.acquire(*target).release()
+        go, finished = gpu.hold(stream or 0), []
+        early = reg.try_acquire(*target)
+        with soon(lambda go=go, finished=finished: (finished.append(True), go()), 0.02):
+            reg.acquire_many([target if len(target) > 1 else target[0]] * 2).release()
+            assert early is None and finished
+
+
+def test_an_address_keeps_to_the_current_stream_and_an_interface_does_not(gpu_type, stack, reg):
+    work = gpus.ImitationTorch(gpu_type(stack))
+    address = work.gpu.allocate()
+    array = naming_no_stream(address, version=3, stream=None)
+    reg.acquire(array).release()
+    with work.side_stream():
+        for stream, address_waits in ((0, False), (work.handle(), True)):
+            go = work.gpu.hold(stream)
+            by_array, by_address = reg.try_acquire(array), reg.try_acquire(address, 8)
+            go()
+            assert by_array is None and (by_address is None) == address_waits
+            del by_address
+
+
+def test_the_default_stream_is_left_alone_during_a_capture(gpu_type, stack, reg):
+    gpu = gpu_type(stack)
+    address = gpu.allocate()
+    with gpu.capturing(gpu.new_stream(gpus.BLOCKING)):
+        reg.acquire(address, 8).release()
+        reg.acquire(naming_no_stream(address, version=3)).release()
+    assert reg.stats().waits == 0
+
+
+@pytest.mark.standin
+def test_recorded_memory_waits_for_the_default_stream_if_it_can_be_that_devices(stack):
+    pytest.importorskip("cuda.bindings")
+    gpu = gpus.CudaStandin(stack)
+    waits = {("cuda", 0): True, (None, 0): True, ("acme", 0): False, ("cuda", 99): False}
+    with Cache() as cache, Registry(Accepting(), cache) as reg:
+        for address, ((backend, device), expected) in enumerate(waits.items(), 1 << 40):
+            address <<= 20
+            cache.record(address, 4096, MemInfo(MemType.DEVICE, backend=backend, device=device))
+            reg.acquire(address, 8).release()
+            go = gpu.hold(0)
+            waited = reg.try_acquire(address, 8) is None
+            go()
+            assert waited == expected, (backend, device)
+
+
 class Shared(np.ndarray):
     """As in Numba's managed arrays, slices and copies keep the class but not the stream."""
 
@@ -213,6 +297,19 @@ def test_a_numpy_array_that_names_a_stream_waits_for_it(on_cuda, stack, reg):
         with reg.try_acquire(each) as lease:
             start = np.asarray(each).ctypes.data
             assert lease.valid and (lease.address, lease.nbytes) == (start, each.nbytes)
+
+
+@pytest.mark.standin
+def test_a_wrapper_that_hides_a_managed_arrays_stream_waits_for_the_default_one(stack, reg):
+    pytest.importorskip("cuda.bindings")
+    gpu, array = gpus.CudaStandin(stack), managed_array(stack)
+    array.stream = int(gpu.new_stream(gpus.BLOCKING))
+    wrappers = np.asarray(array), np.frombuffer(array), (ctypes.c_char * 64).from_buffer(array)
+    reg.acquire(array).release()
+    go = gpu.hold(array.stream)
+    early = [reg.try_acquire(each) for each in wrappers]
+    go()
+    assert early == [None] * 3 and all(reg.try_acquire(each) for each in wrappers)
 
 
 @pytest.mark.standin

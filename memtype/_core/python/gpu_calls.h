@@ -8,7 +8,7 @@
 
 #define MT_GPU_CALLS_CAPSULE "memtype.gpu_calls"
 
-enum { MT_GPU_NOT_READY = 600, MT_GPU_CAPTURE_IMPLICIT = 906 };
+enum { MT_GPU_NO_SUCH_DEVICE = 101, MT_GPU_NOT_READY = 600, MT_GPU_CAPTURE_IMPLICIT = 906 };
 enum { MT_GPU_UNUSED = -1 }; /* from `enter`: nothing has been queued on that device */
 enum { MT_GPU_RELAXED_CAPTURE = 2, MT_GPU_EVENT_WITHOUT_TIMING = 2 };
 

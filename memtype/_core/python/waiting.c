@@ -136,7 +136,7 @@ static int outcome(const mt_gpu_calls *gpu, int status)
         return 1;
     if (gpu && gpu->clear_last_error)
         gpu->clear_last_error();
-    if (status == CAPTURING || status == MT_GPU_UNUSED)
+    if (status == CAPTURING || status == MT_GPU_UNUSED || status == MT_GPU_NO_SUCH_DEVICE)
         return 1;
     if (status == MT_GPU_NOT_READY)
         return 0;
@@ -256,21 +256,80 @@ static bool current_stream(struct framework *it, int device, work *out)
     return read;
 }
 
-/* For a bare address, `bare` describes the memory. For the framework's own arrays, `bare` is
- * NULL. */
-static int wait_for_framework(mt_waiter *waiter, int which, int device, const memtype_info *bare)
+static uint64_t device_bit(int device) { return device < 63 ? 1ull << (device + 1) : 0; }
+
+/* The framework must have started. */
+static int wait_for_current_stream(mt_waiter *waiter, int which, int device)
 {
-    uint64_t bit = device < 63 ? 1ull << (device + 1) : 0;
-    if (waiter->devices[which] & bit)
-        return 1;
-    struct framework *it = &frameworks[which];
-    int started = has_started(it, !bare);
-    if (started <= 0 || (bare && bare->backend && strcmp(bare->backend, it->gpu->vendor)))
-        return started < 0 ? -1 : 1;
     work stream;
-    int ready = current_stream(it, device, &stream) ? wait_for_stream(waiter, &stream) : -1;
-    waiter->devices[which] |= ready > 0 ? bit : 0;
+    if (!current_stream(&frameworks[which], device, &stream))
+        return -1;
+    int ready = wait_for_stream(waiter, &stream);
+    waiter->devices[which] |= ready > 0 ? device_bit(device) : 0;
     return ready;
+}
+
+static int wait_for_array(mt_waiter *waiter, int which, int device)
+{
+    if (waiter->devices[which] & device_bit(device))
+        return 1;
+    int started = has_started(&frameworks[which], true);
+    return started > 0 ? wait_for_current_stream(waiter, which, device) : started ?: 1;
+}
+
+/* Memory that names no stream */
+
+/* Memory with no back end, such as that of a hint, could be any vendor's. */
+static bool could_own(const mt_gpu_calls *gpu, const memtype_info *memory)
+{
+    return !memory->backend || !strcmp(memory->backend, gpu->vendor);
+}
+
+/* The calls of the running vendor that the memory belongs to. NULL if there is none, or with an
+ * exception.
+ *
+ * A search that finds no vendor takes 60 us. A runtime starts before its memory exists, so after
+ * such a search, memory with no back end is taken to be another kind of device's. That lasts until
+ * any vendor is found. */
+static const mt_gpu_calls *calls_for(const memtype_info *memory)
+{
+    static const mt_gpu_calls *last;
+    static bool found_none;
+    if (last ? could_own(last, memory) : found_none && !memory->backend)
+        return last;
+    PyObject *function = mt_provided("running_calls");
+    PyObject *calls = function ? PyObject_CallFunction(function, "z", memory->backend) : NULL;
+    const mt_gpu_calls *found = NULL;
+    if (calls == Py_None)
+        found_none |= !memory->backend;
+    else if (calls)
+        last = found = PyCapsule_GetPointer(calls, MT_GPU_CALLS_CAPSULE);
+    Py_XDECREF(calls);
+    Py_XDECREF(function);
+    return found;
+}
+
+/* Waits for the current stream of each framework that has started. If none has, or with
+ * `also_default`, waits for the default stream. That stream waits in turn for the others of its
+ * device, except for those that were created as non-blocking. */
+static int wait_for_unnamed(mt_waiter *waiter, const memtype_info *memory, bool also_default)
+{
+    int ready = 1;
+    bool has_current = false;
+    for (int which = 0; ready > 0 && which < FRAMEWORKS; which++) {
+        int started = has_started(&frameworks[which], false);
+        if (started < 0)
+            return -1;
+        if (!started || !could_own(frameworks[which].gpu, memory))
+            continue;
+        has_current = true;
+        if (!(waiter->devices[which] & device_bit(memory->device)))
+            ready = wait_for_current_stream(waiter, which, memory->device);
+    }
+    if (ready <= 0 || (has_current && !also_default))
+        return ready;
+    work stream = {calls_for(memory), NULL, memory->device};
+    return stream.gpu ? wait_for_stream(waiter, &stream) : PyErr_Occurred() ? -1 : 1;
 }
 
 /* Asks the named Python function for a memtype._buffers.description.Work, and waits for that
@@ -286,6 +345,8 @@ static int wait_for_named(mt_waiter *waiter, const char *function_name, PyObject
     work it = {.handle = found};
     if (found == Py_None)
         ready = 1;
+    else if (found == Py_True)
+        ready = wait_for_unnamed(waiter, memory, true);
     else if (found && !PyTuple_Check(found))
         ready = wait_for_event(waiter, &it);
     else if (found &&
@@ -311,13 +372,14 @@ int mt_wait(mt_waiter *waiter, const mt_buffer *buffer, uint32_t kind)
     }
     unsigned flags = buffer ? buffer->flags : 0;
     if (flags & (MT_ON_TORCH_STREAM | MT_ON_CUPY_STREAM))
-        return wait_for_framework(waiter, flags & MT_ON_TORCH_STREAM ? TORCH : CUPY, buffer->device,
-                                  NULL);
+        return wait_for_array(waiter, flags & MT_ON_TORCH_STREAM ? TORCH : CUPY, buffer->device);
     if (flags & MT_NAMES_ITS_WORK)
         return wait_for_named(waiter, "own_work", buffer->view.owner, memory);
-    int ready = 1;
-    for (int which = 0; mt_has_streams(memory->type) && ready > 0 && which < FRAMEWORKS; which++)
-        ready = wait_for_framework(waiter, which, memory->device, memory);
+    bool is_on_gpu = memory->type == MEMTYPE_DEVICE || memory->type == MEMTYPE_MANAGED;
+    if (!is_on_gpu || kind == waiter->unnamed_kind)
+        return 1;
+    int ready = wait_for_unnamed(waiter, memory, false);
+    waiter->unnamed_kind = ready > 0 ? kind : 0;
     return ready;
 }
 

@@ -14,6 +14,8 @@ typedef struct {
     uint64_t nanoseconds; /* spent blocked so far */
 
     bool finished; /* the event or stream in `how` has been waited for */
+    /* The last kind of memory that named no stream and has been waited for, or 0. */
+    uint32_t unnamed_kind;
     /* For torch and CuPy, a bit for each device whose current stream has been waited for. */
     uint64_t devices[2];
     unsigned stream_count;
@@ -28,13 +30,6 @@ static inline void mt_begin_waiting(mt_waiter *waiter, PyObject *how, bool block
 {
     __builtin_memset(waiter, 0, offsetof(mt_waiter, streams));
     waiter->how = how, waiter->blocks = blocks;
-}
-
-/* Whether a call on a bare address of this memory type waits for the frameworks' current
- * streams. */
-static inline bool mt_has_streams(int32_t type)
-{
-    return type == MEMTYPE_DEVICE || type == MEMTYPE_MANAGED;
 }
 
 /* `buffer` is NULL for a bare address. `kind` is the memory's kind (cache/kinds.h), or 0. Returns 1

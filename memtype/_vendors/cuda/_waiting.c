@@ -6,7 +6,7 @@
 
 #include "python/gpu_calls.h"
 
-enum { INVALID_DEVICE = 101, CUDA_12 = 12000, MAX_DEVICES = 256 };
+enum { CUDA_12 = 12000, MAX_DEVICES = 256 };
 
 static int (*device_count)(int *count);
 static int (*current_device)(int *device);
@@ -23,8 +23,9 @@ static int enter_primary(int device)
 {
     static void *retained[MAX_DEVICES]; /* under the GIL */
     unsigned flags;
-    int active,
-        status = device < MAX_DEVICES ? primary_state(device, &flags, &active) : INVALID_DEVICE;
+    if (device >= MAX_DEVICES)
+        return MT_GPU_NO_SUCH_DEVICE;
+    int active, status = primary_state(device, &flags, &active);
     if (status || !active)
         return status ?: MT_GPU_UNUSED;
     if (!retained[device] && (status = retain_primary(&retained[device], device)))

@@ -74,6 +74,16 @@ static u64 gates_before(const item *stream)
     return gates;
 }
 
+/* The legacy stream cannot be used while a blocking stream of its device is being captured. Returns
+ * such a stream, if `stream` is the legacy one. */
+static item *implicit_capture(const item *stream)
+{
+    for (item *each = items; each && is_legacy(stream); each = each->next)
+        if (each->capture && each->blocking && device_of(each) == device_of(stream))
+            return each;
+    return NULL;
+}
+
 static int wait_for(u64 gates)
 {
     while (gates &= closed) {
@@ -151,6 +161,8 @@ API(cuStreamQuery, STARTED | UNSAFE, u64 handle)
     STREAM(s, handle);
     if (s->capture)
         return s->invalidated = true, CAPTURE_UNSUPPORTED;
+    if (implicit_capture(s))
+        return implicit_capture(s)->invalidated = true, CAPTURE_IMPLICIT;
     return gates_before(s) ? NOT_READY : OK;
 }
 
@@ -238,5 +250,7 @@ API(cuStreamEndCapture, STARTED, u64 handle, graph **out)
 API(cuStreamIsCapturing, STARTED, u64 handle, int *status)
 {
     STREAM(s, handle);
+    if (implicit_capture(s))
+        return CAPTURE_IMPLICIT;
     return *status = !s->capture ? 0 : s->invalidated ? 2 : 1, OK;
 }
