@@ -23,12 +23,14 @@ from tests.standins import cuda as standin
 from tests.standins import hip as hip_standin
 
 IMITATIONS = {"torch": gpus.ImitationTorch, "cupy": gpus.ImitationCupy}
+# This runs at collection, because a default cache that is older than the stand-in lacks its driver.
+ON_HIP_STANDIN = hip_standin.install()
 
 
 @pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.standin), "hip"])
 def gpu_type(request):
     pytest.importorskip("cuda.bindings" if request.param == "cuda" else "rocm.bindings.hip")
-    if request.param == "hip" and not hip_standin.install():
+    if request.param == "hip" and not ON_HIP_STANDIN:
         pytest.skip("needs the stand-in, and this machine has an AMD GPU")
     return gpus.CudaStandin if request.param == "cuda" else gpus.HipStandin
 
@@ -41,8 +43,7 @@ def stack():
 
 @pytest.fixture
 def reg(stack):
-    """The default cache may be older than HIP's stand-in, and so lack that driver."""
-    with Cache() as cache, Registry(Accepting(), cache) as reg:
+    with Registry(Accepting()) as reg:
         yield reg
 
 
@@ -420,7 +421,7 @@ def test_a_failed_kernel_is_an_error_and_gives_no_lease(on_cuda, reg, call):
 @pytest.mark.parametrize("release", hip_standin.RELEASES, ids=str)
 def test_each_release_of_rocm_is_left_with_no_error(release):
     pytest.importorskip("rocm.bindings.hip")
-    if not hip_standin.install():
+    if not ON_HIP_STANDIN:
         pytest.skip("needs the stand-in, and this machine has an AMD GPU")
     with hip_standin.release(*release):
         for scenario in SCENARIOS:
