@@ -27,8 +27,8 @@ CALLS = {
 }
 
 
-def frameworks() -> Iterator[tuple[str, Any, Any, Any]]:
-    """Each name, an array, a function that gives the current stream, and a side stream to enter.
+def frameworks() -> Iterator[tuple[str, Any, Any, dict[str, Any]]]:
+    """Each name, an array, a function that gives the current stream, and side streams to enter.
 
     They are imported in turn, so an address waits for torch alone and then for both.
     """
@@ -37,12 +37,14 @@ def frameworks() -> Iterator[tuple[str, Any, Any, Any]]:
 
         if torch.cuda.is_available():
             array = torch.empty(ROWS * ROW_BYTES, dtype=torch.uint8, device="cuda")
-            yield "torch", array, torch.cuda.current_stream, torch.cuda.stream(torch.cuda.Stream())
+            side = torch.cuda.stream(torch.cuda.Stream())
+            yield "torch", array, torch.cuda.current_stream, {"side": side}
     if importlib.util.find_spec("cupy"):
         import cupy
 
         array = cupy.empty(ROWS * ROW_BYTES, np.uint8)
-        yield "CuPy", array, cupy.cuda.get_current_stream, cupy.cuda.Stream(non_blocking=True)
+        sides = {"side": cupy.cuda.Stream(non_blocking=True), "blocking": cupy.cuda.Stream()}
+        yield "CuPy", array, cupy.cuda.get_current_stream, sides
 
 
 def measure(label: str, array: Any, current_stream: Any, calls: int) -> None:
@@ -71,9 +73,9 @@ def main() -> None:
     columns = "Hit, `wait=False`", "Waiting adds", "`synchronize()` adds"
     header("An idle stream: ns a call", "Stream", "Lease on", *columns)
     used = []
-    for name, array, current_stream, side in frameworks():
+    for name, array, current_stream, sides in frameworks():
         used.append((name, array, current_stream))
-        for stream, entered in (("default", contextlib.nullcontext()), ("side", side)):
+        for stream, entered in {"default": contextlib.nullcontext(), **sides}.items():
             with entered:
                 measure(f"{name}, {stream}", array, current_stream, calls)
     for name, array, current_stream in used:

@@ -24,11 +24,20 @@ HOLDS_OBJECTS = (
 )
 
 
-Work = tuple[object, int, int, bool] | Callable[[], bool] | Literal[True] | None
+class Handle:
+    """What the handle in a `Work` is. Keep the values in step with waiting.c."""
+
+    STREAM = 0
+    EVENT = 1
+    EXTENDED_STREAM = 2
+    """A stream that has just been given more to wait for, so an earlier wait does not count."""
+
+
+Work = tuple[object, int, int, int] | Callable[[], bool] | Literal[True] | None
 """Something to wait for.
 
 It is either a function that tells whether the work is done, or a GPU's stream or event as a tuple:
-the vendor's calls, the handle, the device (-1 if not known), and whether it is an event.
+the vendor's calls, the handle, the device (-1 if not known), and a value of `Handle`.
 True is for a GPU array that names no stream. It stands for the default stream together with the
 current streams of torch and CuPy.
 """

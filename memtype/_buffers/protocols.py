@@ -24,6 +24,7 @@ from memtype._buffers.description import (
     Description,
     FindWork,
     Flag,
+    Handle,
     Handler,
     Work,
     lies_in,
@@ -236,7 +237,7 @@ def _dlpack_work(buffer: Any, backend: str | None, device: int) -> Work:
     if default is None or _core.capturing():
         return None
     _export_dlpack(buffer, stream=default[1])
-    return default
+    return *default[:3], Handle.EXTENDED_STREAM
 
 
 def _from_opencl(buffer: Any) -> Description:

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import functools
 import operator
+import os
 import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from memtype import _core, _vendors
-from memtype._buffers.description import Work, loaded_class
+from memtype._buffers.description import Handle, Work, loaded_class
 from memtype._errors import DriverError, UnavailableError
 from memtype._types import MemInfo
 
@@ -21,6 +22,7 @@ _Reader = Callable[[Any, str | None, int], Work]
 
 _WITH_STREAMS = _vendors.having("streams")
 _calls: dict[str, object] = {}  # the wait calls of each vendor whose runtime has started
+os.register_at_fork(after_in_child=_calls.clear)
 
 
 def wait_for(
@@ -66,10 +68,20 @@ def _calls_of(vendor: _vendors.Vendor) -> object:
 
 @_core.provide
 def running_calls(backend: str | None) -> object:
-    """The wait calls for memory of this back end. None if it has no streams, or has not started."""
-    if backend and backend not in _WITH_STREAMS:
-        return None
-    return _calls_of(_vendor(backend))
+    """The wait calls for memory of this back end.
+
+    The result is None if no vendor that could own the memory has started, and False if none is even
+    installed.
+    """
+    vendors = [each for each in _WITH_STREAMS.values() if backend in (None, each.name)]
+    if calls := next(filter(None, map(_calls_of, vendors)), None):
+        return calls
+    return None if any(_is_installed(each.name) for each in vendors) else False
+
+
+@functools.cache
+def _is_installed(vendor: str) -> bool:
+    return _WITH_STREAMS[vendor].streams.is_installed()
 
 
 @_core.provide
@@ -123,10 +135,10 @@ def _is_a_vendors(kind: type, word: str) -> bool:
     return named and _vendors.of_class(kind) is not None
 
 
-def stream(backend: str | None, handle: int, device: int) -> tuple[object, int, int, bool] | None:
+def stream(backend: str | None, handle: int, device: int) -> tuple[object, int, int, int] | None:
     vendor = _vendor(backend)
     calls = _calls_of(vendor)
-    return (calls, vendor.streams.normal(handle), device, False) if calls else None
+    return (calls, vendor.streams.normal(handle), device, Handle.STREAM) if calls else None
 
 
 def opencl_events(events: Sequence[Any]) -> Callable[[], bool]:
@@ -198,7 +210,7 @@ def _read_event(vendor: _vendors.Vendor, how: Any, *_: object) -> Work:
     calls = _calls_of(vendor)
     # Querying an event that was recorded in a graph capture would end the capture. Such an event
     # cannot be told from others, so no event is queried during a capture.
-    return (calls, handle, -1, True) if calls and not _core.capturing() else None
+    return (calls, handle, -1, Handle.EVENT) if calls and not _core.capturing() else None
 
 
 def _refuse(how: object) -> NoReturn:

@@ -160,6 +160,10 @@ class Streams(Protocol):
         """Maps each of the default stream's handles to `DEFAULT`, and leaves others unchanged."""
         return handle
 
+    def is_installed(self) -> bool:
+        """Whether the program could start the vendor's runtime. Asking starts nothing."""
+        return False
+
     def wait_calls(self) -> object | str | None:
         """The functions that C code calls to wait for a stream, as an `mt_gpu_calls` capsule.
 

@@ -22,6 +22,7 @@ from tests.vendors.hip import helpers as hip_helpers
 
 NBYTES = 2 << 20
 BLOCKING, _NON_BLOCKING = 0, 1
+PER_THREAD = 2
 
 
 class CudaStandin:

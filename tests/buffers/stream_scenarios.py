@@ -197,6 +197,26 @@ def an_interface_is_waited_for_on_the_stream_that_it_names(work, reg, rounds):
 
 
 @scenario
+def a_blocking_stream_waits_for_the_default_streams_work_and_no_others(work, reg, rounds):
+    """The driver calls such a stream idle, though a copy on it would wait."""
+    array = work.empty()
+    own, unrelated = (int(work.gpu.new_stream(gpus.BLOCKING)) for _ in range(2))
+    for handle in (own, gpus.PER_THREAD):
+        address = settle(work, reg, array)
+        stream = types.SimpleNamespace(__cuda_stream__=lambda at=handle: (0, at))
+        for value in values(rounds):
+            go = work.fill_later(array, value)
+            assert reg.try_acquire(array, wait=stream) is None
+            with soon(go), reg.acquire(array, wait=stream):
+                assert work.gpu.peek(address) == value
+        go = work.gpu.hold(unrelated)
+        reg.acquire(array, wait=stream).release()
+        go()
+        with work.gpu.capturing(unrelated):
+            reg.acquire(array, wait=stream).release()
+
+
+@scenario
 def another_thread_waits_for_the_default_stream(work, reg, rounds):
     """A new thread has no GPU context of its own."""
     array, seen = work.empty(), []

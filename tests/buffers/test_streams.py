@@ -123,6 +123,11 @@ OTHERS_ON_A_GPU = {
                 early = reg.try_acquire(*target)
                 with soon(go), reg.acquire(*target) as lease:
                     assert early is None and gpu.peek(lease.address) == value, (stream, target)
+        bound = cuda.device_array(4096, "u1", stream=cuda.stream())
+        with soon(gpu.hold(0), 0.05):
+            fill[16, 256](bound.bind(), 9)
+            with reg.acquire(bound) as lease:
+                assert gpu.peek(lease.address) == 9
         for stream in (gpu.new_stream(), gpu.new_stream(gpus.BLOCKING)):
             with soon(gpu.hold(0), 0.05), gpu.capturing(stream):
                 for _, target in cases:
@@ -135,6 +140,9 @@ OTHERS_ON_A_GPU = {
             producer, stream = OnlyDLPack(array), work.stream()
             with reg.acquire(producer) as lease:
                 assert gpu.peek(lease.address) == 7
+        blocking = work.cupy.cuda.Stream()
+        with soon(work.fill_later(array, 8), 0.05), blocking, reg.acquire(array) as lease:
+            assert gpu.peek(lease.address) == 8
     """,
     "torch": """
         work = gpus.Torch(gpu)
@@ -221,11 +229,9 @@ def test_without_a_framework_the_default_stream_is_waited_for(gpu_type, stack, r
     targets.append((naming_no_stream(address, version=2),))
     for target in targets:
         reg.acquire(*target).release()
-        go, finished = gpu.hold(stream or 0), []
-        early = reg.try_acquire(*target)
-        with soon(lambda go=go, finished=finished: (finished.append(True), go()), 0.02):
-            reg.acquire_many([target if len(target) > 1 else target[0]] * 2).release()
-            assert early is None and finished
+        go = gpu.hold(stream or 0)
+        early, rows = reg.try_acquire(*target), [target if len(target) > 1 else target[0]] * 2
+        assert waits_for(go, reg.acquire_many, rows) and early is None
 
 
 def test_an_address_keeps_to_the_current_stream_and_an_interface_does_not(gpu_type, stack, reg):
@@ -265,6 +271,29 @@ def test_recorded_memory_waits_for_the_default_stream_if_it_can_be_that_devices(
             waited = reg.try_acquire(address, 8) is None
             go()
             assert waited == expected, (backend, device)
+
+
+@pytest.mark.standin
+def test_a_hint_waits_once_cuda_has_started_and_a_forked_child_leaves_cuda_alone():
+    pytest.importorskip("cuda.bindings")
+    code = """
+        import contextlib, os
+        from memtype import MemType
+        from registry import Registry
+        from tests.buffers import gpus
+        from tests.buffers.sending import Accepting
+        far, hint, reg = (1 << 60, 8), {"hint": MemType.DEVICE}, Registry(Accepting())
+        reg.acquire(*far, **hint).release()
+        gpu = gpus.CudaStandin(stack := contextlib.ExitStack())
+        go = gpu.hold(0)
+        assert reg.try_acquire(*far, **hint) is None
+        if not os.fork():
+            Registry(Accepting()).acquire(*far, **hint).release()
+            os._exit(0)
+        assert os.wait()[1] == 0
+        go()
+    """
+    run_python(code)
 
 
 class Shared(np.ndarray):
@@ -314,6 +343,17 @@ def test_a_wrapper_that_hides_a_managed_arrays_stream_waits_for_the_default_one(
 
 
 @pytest.mark.standin
+def test_managed_memory_waits_on_its_own_device_and_on_the_current_one(stack, reg):
+    pytest.importorskip("cuda.bindings")
+    gpu, array = gpus.CudaStandin(stack), np.asarray(managed_array(stack))
+    for busy in (0, 1):
+        with gpu.on_device(busy):
+            go = gpu.hold(0)
+        with gpu.on_device(1):
+            assert waits_for(go, reg.acquire, array)
+
+
+@pytest.mark.standin
 @pytest.mark.parametrize("cut", [lambda array: array[8:], memoryview], ids=["slice", "memoryview"])
 def test_refreshing_a_view_waits_for_a_stream_that_its_base_has_gained(on_cuda, stack, reg, cut):
     gpu, array = on_cuda.gpu, managed_array(stack)
@@ -331,9 +371,8 @@ def test_a_numpy_subclass_may_switch_its_cuda_interface_off(reg):
         assert (lease.address, lease.nbytes) == (array.ctypes.data, 64)
 
 
-def test_a_dlpack_producer_is_given_a_stream_to_order(gpu_type, stack, reg):
-    gpu = gpu_type(stack)
-    own, producer = gpu.new_stream(), Producer(data=gpu.allocate(), device_type=2)
+def dlpack_producer(gpu, own):
+    producer = Producer(data=gpu.allocate(), device_type=2)
 
     def export(stream, **_):
         if stream != -1:
@@ -341,11 +380,31 @@ def test_a_dlpack_producer_is_given_a_stream_to_order(gpu_type, stack, reg):
         return Producer.__dlpack__(producer)
 
     producer.__dlpack__, producer.__dlpack_device__ = export, lambda: (2, 0)
+    return producer
+
+
+def waits_for(go, call, *args, **options):
+    """Whether the call lasts until another thread has let a held stream go on."""
+    finished = []
+    with soon(lambda: (finished.append(True), go()), 0.05), call(*args, **options):
+        return bool(finished)
+
+
+def test_a_dlpack_producer_is_given_a_stream_to_order(gpu_type, stack, reg):
+    gpu = gpu_type(stack)
+    producer = dlpack_producer(gpu, own := gpu.new_stream())
     reg.acquire(producer).release()
     go = gpu.hold(own)
     assert reg.try_acquire(producer) is None
     go()
     reg.try_acquire(producer).release()
+
+
+def test_a_batch_waits_for_each_dlpack_producer(gpu_type, stack, reg):
+    gpu = gpu_type(stack)
+    busy = dlpack_producer(gpu, own := gpu.new_stream())
+    for idle in (dlpack_producer(gpu, gpu.new_stream()), (gpu.allocate(), 8)):
+        assert waits_for(gpu.hold(own), reg.acquire_many, [idle, busy])
 
 
 @pytest.mark.standin

@@ -11,6 +11,7 @@
 enum { MT_GPU_NO_SUCH_DEVICE = 101, MT_GPU_NOT_READY = 600, MT_GPU_CAPTURE_IMPLICIT = 906 };
 enum { MT_GPU_UNUSED = -1 }; /* from `enter`: nothing has been queued on that device */
 enum { MT_GPU_RELAXED_CAPTURE = 2, MT_GPU_EVENT_WITHOUT_TIMING = 2 };
+enum { MT_GPU_NON_BLOCKING = 1, MT_GPU_PER_THREAD_STREAM = 2 }; /* a flag, and a handle */
 
 typedef struct {
     const char *vendor;
@@ -20,6 +21,7 @@ typedef struct {
     void (*leave)(int undo);
     int (*exchange_capture_mode)(int *mode);
     int (*is_capturing)(void *stream, int *status);
+    int (*stream_flags)(void *stream, unsigned *flags);
     int (*query_stream)(void *stream);
     int (*create_event)(void **event, unsigned flags);
     int (*record_event)(void *event, void *stream);

@@ -3,11 +3,11 @@
  * for speed: every acquire of their GPU arrays, even a hit, must test that the stream is idle. */
 #include "waiting.h"
 
+#include <pthread.h>
 #include <sched.h>
 
 #include "cache/busy.h"
 #include "cache/kinds.h"
-#include "gpu_calls.h"
 #include "ranges/clock.h"
 #include "readers.h"
 
@@ -15,16 +15,8 @@
 #define LONGEST_SLEEP (MT_MILLISECOND / 2)
 #define SIGNALS_EVERY (20 * MT_MILLISECOND)
 
-/* These statuses and MT_GPU_UNUSED are our own. Any other status comes from the GPU's driver. */
-enum { RAISED = -2, CAPTURING = -3 };
-
-/* A stream or an event of a GPU's driver. Without `gpu`, the handle is a Python function that tells
- * whether the work is done. */
-typedef struct {
-    const mt_gpu_calls *gpu;
-    void *handle;
-    int device; /* for a default stream; -1 means the thread's current device */
-} work;
+/* RAISED and MT_GPU_UNUSED are our own statuses. Any other status comes from the GPU's driver. */
+enum { RAISED = -2, CAPTURING = MT_GPU_CAPTURE_IMPLICIT };
 
 /* Queries. These functions return 0 if the work is done, and MT_GPU_NOT_READY if it is not. */
 
@@ -51,41 +43,62 @@ static int query_relaxed(const mt_gpu_calls *gpu, int (*query)(void *), void *ha
 }
 
 /* Queries an event or a Python function. The caller need not hold the GIL. */
-static int ask(const work *it)
+static int ask(const mt_work *it)
 {
     return it->gpu ? query_relaxed(it->gpu, it->gpu->query_event, it->handle)
                    : ask_python(it->handle);
 }
 
-/* Gives CAPTURING if the stream must not be queried. */
-static int capture_status(const work *stream)
+static void clear_last_error(const mt_gpu_calls *gpu)
 {
-    int capture = 0, status = stream->gpu->is_capturing(stream->handle, &capture);
-    return capture || status == MT_GPU_CAPTURE_IMPLICIT ? CAPTURING : status;
+    if (gpu && gpu->clear_last_error)
+        gpu->clear_last_error();
 }
 
-static int query_stream(const work *stream)
+/* Gives CAPTURING if the stream must not be queried. */
+static int capture_status(const mt_work *stream)
+{
+    int capture = 0, status = stream->gpu->is_capturing(stream->handle, &capture);
+    return capture ? CAPTURING : status;
+}
+
+static int query_stream(const mt_work *stream)
 {
     return capture_status(stream)
                ?: query_relaxed(stream->gpu, stream->gpu->query_stream, stream->handle);
 }
 
+/* Whether work on this stream waits for the default stream's earlier work. A query of the stream
+ * does not see that work, but an event on the stream does wait for it. */
+static bool follows_default(const mt_work *stream)
+{
+    if (mt_is_default_stream(stream->handle))
+        return (uintptr_t)stream->handle == MT_GPU_PER_THREAD_STREAM;
+    unsigned flags;
+    return stream->gpu->stream_flags(stream->handle, &flags) || !(flags & MT_GPU_NON_BLOCKING);
+}
+
 /* If the stream is busy and `event` is given, also records a new event at the end of the stream.
  * Polling the stream itself would also wait for the work that other threads queue later, perhaps
  * for ever. */
-static int ask_stream(const work *stream, void **event)
+static int ask_stream(const mt_work *stream, void **event)
 {
     const mt_gpu_calls *gpu = stream->gpu;
     /* Only a default stream needs its context to be current for a query. Other streams need their
-     * context only to create the event. */
-    int undo, status;
-    if (!mt_is_default_stream(stream->handle) &&
-        (!(status = query_stream(stream)) || status == CAPTURING))
+     * context only to query its default stream, or to create the event. */
+    int undo,
+        status = mt_is_default_stream(stream->handle) ? MT_GPU_NOT_READY : query_stream(stream);
+    if (status == CAPTURING || (!status && !follows_default(stream)))
         return status;
-    status = gpu->enter(stream->handle, stream->device, &undo);
+    int failure = gpu->enter(stream->handle, stream->device, &undo);
+    if (failure)
+        return failure;
     if (status)
-        return status;
-    status = query_stream(stream);
+        status = query_stream(stream);
+    if (!status && follows_default(stream) && query_stream(&(mt_work){.gpu = gpu})) {
+        clear_last_error(gpu);
+        status = MT_GPU_NOT_READY;
+    }
     if (status == MT_GPU_NOT_READY && event)
         status = gpu->create_event(event, MT_GPU_EVENT_WITHOUT_TIMING)
                      ?: gpu->record_event(*event, stream->handle)
@@ -107,7 +120,7 @@ static void pause_after(uint64_t waited)
 }
 
 /* Polls an event or a function. It polls because the drivers' own waits cannot be interrupted. */
-static int block(mt_waiter *waiter, const work *it)
+static int block(mt_waiter *waiter, const mt_work *it)
 {
     uint64_t began = mt_now(), now = began;
     int status = MT_GPU_NOT_READY;
@@ -134,8 +147,7 @@ static int outcome(const mt_gpu_calls *gpu, int status)
 {
     if (mt_likely(!status))
         return 1;
-    if (gpu && gpu->clear_last_error)
-        gpu->clear_last_error();
+    clear_last_error(gpu);
     if (status == CAPTURING || status == MT_GPU_UNUSED || status == MT_GPU_NO_SUCH_DEVICE)
         return 1;
     if (status == MT_GPU_NOT_READY)
@@ -148,7 +160,7 @@ static int outcome(const mt_gpu_calls *gpu, int status)
     return -1;
 }
 
-static int wait_for_event(mt_waiter *waiter, const work *event)
+static int wait_for_event(mt_waiter *waiter, const mt_work *event)
 {
     void *thread_state = event->gpu ? mt_before_driver_call() : NULL;
     int status = ask(event);
@@ -158,13 +170,13 @@ static int wait_for_event(mt_waiter *waiter, const work *event)
     return outcome(event->gpu, status);
 }
 
-static int wait_for_stream(mt_waiter *waiter, const work *stream)
+static int wait_for_stream(mt_waiter *waiter, const mt_work *stream)
 {
     for (unsigned i = 0; i < Py_MIN(waiter->stream_count, MT_STREAMS_REMEMBERED); i++)
-        if (waiter->streams[i].handle == stream->handle &&
+        if (waiter->streams[i].gpu == stream->gpu && waiter->streams[i].handle == stream->handle &&
             waiter->streams[i].device == stream->device)
             return 1;
-    work event = {.gpu = stream->gpu};
+    mt_work event = {.gpu = stream->gpu};
     void *thread_state = mt_before_driver_call();
     int status = ask_stream(stream, waiter->blocks ? &event.handle : NULL);
     mt_after_driver_call(thread_state);
@@ -176,11 +188,8 @@ static int wait_for_stream(mt_waiter *waiter, const work *stream)
         mt_after_driver_call(thread_state);
     }
     int ready = outcome(stream->gpu, status);
-    if (ready > 0) {
-        unsigned i = waiter->stream_count++ % MT_STREAMS_REMEMBERED;
-        waiter->streams[i].handle = stream->handle;
-        waiter->streams[i].device = stream->device;
-    }
+    if (ready > 0)
+        waiter->streams[waiter->stream_count++ % MT_STREAMS_REMEMBERED] = *stream;
     return ready;
 }
 
@@ -240,9 +249,9 @@ static int has_started(struct framework *it, bool has_array)
     return learned ? it->gpu != NULL : -1;
 }
 
-static bool current_stream(struct framework *it, int device, work *out)
+static bool current_stream(struct framework *it, int device, mt_work *out)
 {
-    *out = (work){it->gpu, NULL, device};
+    *out = (mt_work){it->gpu, NULL, device};
     if (it->exchange && it->exchange->current_stream)
         return !it->exchange->current_stream(DL_CUDA, device, &out->handle);
     PyObject *number = PyLong_FromLong(device);
@@ -261,7 +270,7 @@ static uint64_t device_bit(int device) { return device < 63 ? 1ull << (device + 
 /* The framework must have started. */
 static int wait_for_current_stream(mt_waiter *waiter, int which, int device)
 {
-    work stream;
+    mt_work stream;
     if (!current_stream(&frameworks[which], device, &stream))
         return -1;
     int ready = wait_for_stream(waiter, &stream);
@@ -279,31 +288,38 @@ static int wait_for_array(mt_waiter *waiter, int which, int device)
 
 /* Memory that names no stream */
 
+static const memtype_info *info_of(uint32_t kind)
+{
+    static const memtype_info unknown = {.device = -1};
+    return kind ? &mt_kinds[kind].info : &unknown;
+}
+
 /* Memory with no back end, such as that of a hint, could be any vendor's. */
 static bool could_own(const mt_gpu_calls *gpu, const memtype_info *memory)
 {
     return !memory->backend || !strcmp(memory->backend, gpu->vendor);
 }
 
-/* The calls of the running vendor that the memory belongs to. NULL if there is none, or with an
- * exception.
- *
- * A search that finds no vendor takes 60 us. A runtime starts before its memory exists, so after
- * such a search, memory with no back end is taken to be another kind of device's. That lasts until
- * any vendor is found. */
-static const mt_gpu_calls *calls_for(const memtype_info *memory)
+static const mt_gpu_calls *last_running; /* the vendor that calls_for found last */
+
+/* The calls of the running vendor that owns this kind of memory. NULL if there is none, or with an
+ * exception. */
+static const mt_gpu_calls *calls_for(uint32_t kind)
 {
-    static const mt_gpu_calls *last;
-    static bool found_none;
-    if (last ? could_own(last, memory) : found_none && !memory->backend)
-        return last;
+    static bool has_no_vendor[MT_MAX_KINDS];
+    const memtype_info *memory = info_of(kind);
+    if (last_running && could_own(last_running, memory))
+        return last_running;
+    /* Once Python is shutting down, it can no longer load a vendor's module. */
+    if (has_no_vendor[kind] || !Py_IsInitialized())
+        return NULL;
     PyObject *function = mt_provided("running_calls");
     PyObject *calls = function ? PyObject_CallFunction(function, "z", memory->backend) : NULL;
     const mt_gpu_calls *found = NULL;
-    if (calls == Py_None)
-        found_none |= !memory->backend;
-    else if (calls)
-        last = found = PyCapsule_GetPointer(calls, MT_GPU_CALLS_CAPSULE);
+    if (calls == Py_False)
+        has_no_vendor[kind] = true;
+    else if (calls && calls != Py_None)
+        last_running = found = PyCapsule_GetPointer(calls, MT_GPU_CALLS_CAPSULE);
     Py_XDECREF(calls);
     Py_XDECREF(function);
     return found;
@@ -312,7 +328,7 @@ static const mt_gpu_calls *calls_for(const memtype_info *memory)
 /* Waits for the current stream of each framework that has started. If none has, or with
  * `also_default`, waits for the default stream. That stream waits in turn for the others of its
  * device, except for those that were created as non-blocking. */
-static int wait_for_unnamed(mt_waiter *waiter, const memtype_info *memory, bool also_default)
+static int wait_on_device(mt_waiter *waiter, uint32_t kind, int device, bool also_default)
 {
     int ready = 1;
     bool has_current = false;
@@ -320,40 +336,64 @@ static int wait_for_unnamed(mt_waiter *waiter, const memtype_info *memory, bool 
         int started = has_started(&frameworks[which], false);
         if (started < 0)
             return -1;
-        if (!started || !could_own(frameworks[which].gpu, memory))
+        if (!started || !could_own(frameworks[which].gpu, info_of(kind)))
             continue;
         has_current = true;
-        if (!(waiter->devices[which] & device_bit(memory->device)))
-            ready = wait_for_current_stream(waiter, which, memory->device);
+        if (!(waiter->devices[which] & device_bit(device)))
+            ready = wait_for_current_stream(waiter, which, device);
     }
     if (ready <= 0 || (has_current && !also_default))
         return ready;
-    work stream = {calls_for(memory), NULL, memory->device};
+    mt_work stream = {calls_for(kind), NULL, device};
     return stream.gpu ? wait_for_stream(waiter, &stream) : PyErr_Occurred() ? -1 : 1;
 }
+
+/* Any device can work on managed or pinned memory, so those also wait on the thread's current
+ * device. */
+static int wait_for_unnamed(mt_waiter *waiter, uint32_t kind, bool also_default)
+{
+    const memtype_info *memory = info_of(kind);
+    int ready = wait_on_device(waiter, kind, memory->device, also_default);
+    if (ready > 0 && memory->type != MEMTYPE_DEVICE && memory->device >= 0)
+        ready = wait_on_device(waiter, kind, -1, also_default);
+    return ready;
+}
+
+/* A child must not call a runtime that its parent started. */
+static void in_child(void) { last_running = frameworks[TORCH].gpu = frameworks[CUPY].gpu = NULL; }
+
+__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, in_child); }
+
+/* Work that Python finds */
+
+/* The values of memtype._buffers.description.Handle. */
+enum { STREAM, EVENT, EXTENDED_STREAM };
 
 /* Asks the named Python function for a memtype._buffers.description.Work, and waits for that
  * work. */
 static int wait_for_named(mt_waiter *waiter, const char *function_name, PyObject *subject,
-                          const memtype_info *memory)
+                          uint32_t kind)
 {
+    const memtype_info *memory = info_of(kind);
     PyObject *function = mt_provided(function_name), *calls;
     PyObject *found =
         function ? PyObject_CallFunction(function, "Ozi", subject, memory->backend, memory->device)
                  : NULL;
-    int ready = -1, is_event;
-    work it = {.handle = found};
+    int ready = -1, what;
+    mt_work it = {.handle = found};
     if (found == Py_None)
         ready = 1;
     else if (found == Py_True)
-        ready = wait_for_unnamed(waiter, memory, true);
+        ready = wait_for_unnamed(waiter, kind, true);
     else if (found && !PyTuple_Check(found))
         ready = wait_for_event(waiter, &it);
     else if (found &&
-             PyArg_ParseTuple(found, "OO&ip", &calls, mt_as_u64, &it.handle, &it.device,
-                              &is_event) &&
-             (it.gpu = PyCapsule_GetPointer(calls, MT_GPU_CALLS_CAPSULE)))
-        ready = is_event ? wait_for_event(waiter, &it) : wait_for_stream(waiter, &it);
+             PyArg_ParseTuple(found, "OO&ii", &calls, mt_as_u64, &it.handle, &it.device, &what) &&
+             (it.gpu = PyCapsule_GetPointer(calls, MT_GPU_CALLS_CAPSULE))) {
+        if (what == EXTENDED_STREAM)
+            waiter->stream_count = 0;
+        ready = what == EVENT ? wait_for_event(waiter, &it) : wait_for_stream(waiter, &it);
+    }
     Py_XDECREF(found);
     Py_XDECREF(function);
     return ready;
@@ -361,12 +401,10 @@ static int wait_for_named(mt_waiter *waiter, const char *function_name, PyObject
 
 int mt_wait(mt_waiter *waiter, const mt_buffer *buffer, uint32_t kind)
 {
-    static const memtype_info unknown = {.device = -1};
-    const memtype_info *memory = kind ? &mt_kinds[kind].info : &unknown;
     if (mt_unlikely(waiter->how != Py_True)) {
         if (waiter->how == Py_False || waiter->finished)
             return 1;
-        int ready = wait_for_named(waiter, "chosen_work", waiter->how, memory);
+        int ready = wait_for_named(waiter, "chosen_work", waiter->how, kind);
         waiter->finished = ready > 0;
         return ready;
     }
@@ -374,11 +412,11 @@ int mt_wait(mt_waiter *waiter, const mt_buffer *buffer, uint32_t kind)
     if (flags & (MT_ON_TORCH_STREAM | MT_ON_CUPY_STREAM))
         return wait_for_array(waiter, flags & MT_ON_TORCH_STREAM ? TORCH : CUPY, buffer->device);
     if (flags & MT_NAMES_ITS_WORK)
-        return wait_for_named(waiter, "own_work", buffer->view.owner, memory);
-    bool is_on_gpu = memory->type == MEMTYPE_DEVICE || memory->type == MEMTYPE_MANAGED;
-    if (!is_on_gpu || kind == waiter->unnamed_kind)
+        return wait_for_named(waiter, "own_work", buffer->view.owner, kind);
+    int32_t type = info_of(kind)->type;
+    if ((type != MEMTYPE_DEVICE && type != MEMTYPE_MANAGED) || kind == waiter->unnamed_kind)
         return 1;
-    int ready = wait_for_unnamed(waiter, memory, false);
+    int ready = wait_for_unnamed(waiter, kind, false);
     waiter->unnamed_kind = ready > 0 ? kind : 0;
     return ready;
 }
@@ -407,15 +445,15 @@ static PyObject *capturing(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unus
     int status = 0;
     for (struct framework *it = frameworks; status != CAPTURING && it < frameworks + FRAMEWORKS;
          it++) {
-        work stream;
+        mt_work stream;
         int started = has_started(it, false);
         if (started < 0 || (started && !current_stream(it, -1, &stream)))
             return NULL;
         /* Skip handles 0 and 1. They mean the legacy default stream, which cannot be captured. */
         if (started && (uintptr_t)stream.handle > 1) {
             status = capture_status(&stream);
-            if (status && stream.gpu->clear_last_error)
-                stream.gpu->clear_last_error();
+            if (status)
+                clear_last_error(stream.gpu);
         }
     }
     return PyBool_FromLong(status == CAPTURING);

@@ -3,8 +3,17 @@
 #define MT_WAITING_H
 
 #include "buffers.h"
+#include "gpu_calls.h"
 
 #define MT_STREAMS_REMEMBERED 8
+
+/* A stream or an event of a GPU's driver. Without `gpu`, the handle is a Python function that tells
+ * whether the work is done. */
+typedef struct {
+    const mt_gpu_calls *gpu;
+    void *handle;
+    int device; /* for a default stream; -1 means the thread's current device */
+} mt_work;
 
 /* The state of waiting during one call by the user. One call may cover many buffers. */
 typedef struct {
@@ -19,10 +28,7 @@ typedef struct {
     /* For torch and CuPy, a bit for each device whose current stream has been waited for. */
     uint64_t devices[2];
     unsigned stream_count;
-    struct {
-        void *handle;
-        int device;
-    } streams[MT_STREAMS_REMEMBERED]; /* the last ones that have been waited for */
+    mt_work streams[MT_STREAMS_REMEMBERED]; /* the last ones that have been waited for */
 } mt_waiter;
 
 /* Clears only the fields before `streams`. Zeroing `streams` too would slow every hit. */

@@ -78,6 +78,7 @@ static const struct {
     {"cuDevicePrimaryCtxRetain", &retain_primary},
     {"cuThreadExchangeStreamCaptureMode", &calls.exchange_capture_mode},
     {"cuStreamIsCapturing", &calls.is_capturing},
+    {"cuStreamGetFlags", &calls.stream_flags},
     {"cuStreamQuery", &calls.query_stream},
     {"cuEventCreate", &calls.create_event},
     {"cuEventRecord", &calls.record_event},

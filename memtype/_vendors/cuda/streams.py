@@ -1,6 +1,7 @@
 """CUDA streams and events, by handle."""
 
 import contextlib
+import ctypes
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,12 @@ class Streams(protocols.Streams):
     def normal(self, handle: int) -> int:
         """Maps the default stream's two handles to one. Frameworks use 0, and DLPack uses 1."""
         return handle or self.DEFAULT
+
+    def is_installed(self) -> bool:
+        try:
+            return bool(ctypes.CDLL(api.LIBRARY))
+        except OSError:
+            return False
 
     def wait_calls(self) -> object | str | None:
         return _waiting.calls()

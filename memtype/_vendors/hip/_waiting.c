@@ -40,6 +40,7 @@ static const struct {
     {"hipSetDevice", &set_device},
     {"hipThreadExchangeStreamCaptureMode", &calls.exchange_capture_mode},
     {"hipStreamIsCapturing", &calls.is_capturing},
+    {"hipStreamGetFlags", &calls.stream_flags},
     {"hipStreamQuery", &calls.query_stream},
     {"hipEventCreateWithFlags", &calls.create_event},
     {"hipEventRecord", &calls.record_event},

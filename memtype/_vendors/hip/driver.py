@@ -30,16 +30,20 @@ class _HipDriver:
         return info.origin is not None
 
 
+def _root() -> str:
+    return os.environ.get("ROCM_PATH") or os.environ.get("ROCM_HOME") or "/opt/rocm"
+
+
+def is_installed() -> bool:
+    """Whether ROCm is in use or could be used later. Loads no ROCm library."""
+    files = "/dev/kfd", f"{_root()}/lib/libamdhip64.so"
+    return any(map(os.path.exists, files)) or _stamp.loaded()
+
+
 def load() -> _HipDriver:
-    """The driver, if ROCm is in use or could be used later. Loads no ROCm library."""
-    root = os.environ.get("ROCM_PATH") or os.environ.get("ROCM_HOME") or "/opt/rocm"
-    if not (
-        os.path.exists("/dev/kfd")
-        or os.path.exists(f"{root}/lib/libamdhip64.so")
-        or _stamp.loaded()
-    ):
+    if not is_installed():
         raise UnavailableError(
-            f"There is no /dev/kfd, and no ROCm in {root} or in this process. For AMD GPUs, "
+            f"There is no /dev/kfd, and no ROCm in {_root()} or in this process. For AMD GPUs, "
             "install ROCm, or set ROCM_PATH to it."
         )
     return _HipDriver()

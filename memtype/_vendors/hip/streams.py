@@ -3,7 +3,7 @@
 from typing import Any
 
 from memtype._vendors import protocols
-from memtype._vendors.hip import _stamp, _waiting, api
+from memtype._vendors.hip import _stamp, _waiting, api, driver
 
 _LEGACY = 1
 _DISABLE_TIMING = 2
@@ -17,6 +17,9 @@ class Streams(protocols.Streams):
     def normal(self, handle: int) -> int:
         """Maps hipStreamLegacy to the null stream: older releases mistake it for a pointer."""
         return self.DEFAULT if handle == _LEGACY else handle
+
+    def is_installed(self) -> bool:
+        return driver.is_installed()
 
     def wait_calls(self) -> object | str | None:
         libraries = _stamp.started()

@@ -154,6 +154,12 @@ API(cuStreamGetCtx, STARTED, u64 handle, context **out)
     return (*out = handle > 2 ? s->context : current()) ? OK : INVALID_CONTEXT;
 }
 
+API(cuStreamGetFlags, STARTED, u64 handle, unsigned *flags)
+{
+    STREAM(s, handle);
+    return *flags = !s->blocking, OK;
+}
+
 API(cuStreamQuery, STARTED | UNSAFE, u64 handle)
 {
     if (handle <= 2 && !current())
@@ -163,7 +169,8 @@ API(cuStreamQuery, STARTED | UNSAFE, u64 handle)
         return s->invalidated = true, CAPTURE_UNSUPPORTED;
     if (implicit_capture(s))
         return implicit_capture(s)->invalidated = true, CAPTURE_IMPLICIT;
-    return gates_before(s) ? NOT_READY : OK;
+    /* A query of any other stream does not see the legacy stream's work, though an event does. */
+    return (is_legacy(s) ? gates_before(s) : s->gates) ? NOT_READY : OK;
 }
 
 API(cuStreamSynchronize, STARTED | UNSAFE, u64 handle)
@@ -196,6 +203,8 @@ API(cuEventRecord, STARTED, u64 event, u64 handle)
     STREAM(s, handle);
     if (e->context != (handle > 2 ? s->context : current()))
         return INVALID_HANDLE;
+    if (implicit_capture(s))
+        return implicit_capture(s)->invalidated = true, CAPTURE_IMPLICIT;
     return e->gates = gates_before(s), e->captured = s->capture != NULL, OK;
 }
 

@@ -95,10 +95,11 @@ static void append(struct stream *stream, struct work work)
 
 static bool is_null(const struct stream *stream) { return stream == null_streams[stream->device]; }
 
+/* A device's null stream and its blocking streams wait for each other. */
 static bool waits_for(const struct stream *stream, const struct stream *other)
 {
-    return is_null(stream) && other != stream && other->device == stream->device &&
-           !other->non_blocking;
+    return is_null(stream) != is_null(other) && other->device == stream->device &&
+           !stream->non_blocking && !other->non_blocking;
 }
 
 static int enqueue(uintptr_t handle, struct work work)
@@ -175,6 +176,16 @@ int hipStreamDestroy(uintptr_t handle)
     return leave(0);
 }
 
+int hipStreamGetFlags(uintptr_t handle, unsigned *flags)
+{
+    API;
+    LOCK;
+    REQUIRE(handle && flags);
+    STREAM(stream, handle);
+    *flags = stream->non_blocking;
+    return leave(0);
+}
+
 int hipStreamGetDevice(uintptr_t handle, int *device)
 {
     API;
@@ -220,7 +231,8 @@ int hipStreamQuery(uintptr_t handle)
         return stream->capture = INVALIDATED, leave(CAPTURE_UNSUPPORTED);
     advance();
     for (struct stream *other = streams; other; other = other->next)
-        if ((other == stream || waits_for(stream, other)) && other->done < other->queued)
+        if ((other == stream || (is_null(stream) && waits_for(stream, other))) &&
+            other->done < other->queued)
             return leave(NOT_READY);
     return leave(0);
 }
