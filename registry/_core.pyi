@@ -152,7 +152,7 @@ class Base(Generic[Handle]):
 
         `access` defaults to local, as much as the memory allows. `hint` is as in `detect`. A buffer
         whose bytes are not its values in C order needs `span=True`. For GPU memory, the call
-        returns once the work queued on the current stream is done. `wait` may name an event or a
+        returns once the work queued on the buffer is done. `wait` may name an event or a
         stream instead, or be False if you have ordered the work yourself.
         """
     def try_acquire(

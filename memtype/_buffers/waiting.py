@@ -1,6 +1,6 @@
 """Finds the GPU work to wait for: a framework's current stream, or the value of `wait=`.
 
-This file only identifies the work. waiting.c asks the driver about it, and blocks.
+This file only identifies the work. gpu_work.c asks the driver about it, and blocks.
 """
 
 from __future__ import annotations

@@ -177,7 +177,10 @@ class Streams(Protocol):
         return device
 
     def idle(self, handle: int, context: int) -> bool:
-        """Whether the stream is known to have no work left, so that it needs no event."""
+        """Whether the stream is known to have no work left, so that it needs no event.
+
+        For a blocking stream, that includes the default stream's work, which a query does not see.
+        """
         return False
 
     @abstractmethod

@@ -128,7 +128,7 @@ class Buffer(Handle):
         # consumer holds only this Buffer, so the block must live as long as the Buffer does, even
         # after free().
         self._lasting = self._ref()
-        for stream in queues.current_streams(device):
+        for stream in (0, *queues.current_streams(device)):  # Numba uses the default stream, 0
             self.bind(stream)
         data = (self.address if self.nbytes else 0, False)
         return {"version": 3, "shape": (self.nbytes,), "typestr": "|u1", "data": data}

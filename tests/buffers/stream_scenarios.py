@@ -211,7 +211,11 @@ def a_blocking_stream_waits_for_the_default_streams_work_and_no_others(work, reg
                 assert work.gpu.peek(address) == value
         go = work.gpu.hold(unrelated)
         reg.acquire(array, wait=stream).release()
+        leases = (reg.try_acquire(array, wait=stream) for _ in range(100))
+        lease = next(filter(None, leases), None)
         go()
+        assert lease, "another blocking stream starves try_acquire"
+        lease.release()
         with work.gpu.capturing(unrelated):
             reg.acquire(array, wait=stream).release()
 

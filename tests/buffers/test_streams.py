@@ -107,25 +107,24 @@ OTHERS_ON_A_GPU = {
 
         import numpy
         from memtype import extent
-        @cuda.jit
-        def fill(array, value):
-            array[cuda.grid(1)] = value
+        def fill(array, value, stream=0):
+            gpus.cuda.call("cuMemsetD8Async", extent(array)[0], value, 4096, int(stream))
         makers = cuda.device_array, cuda.managed_array, cuda.mapped_array
         on_gpu, managed, mapped = arrays = [make(4096, "u1") for make in makers]
         cases = [(each, (each,)) for each in arrays] + [(on_gpu, (on_gpu[8:],))]
         cases += [(on_gpu, extent(on_gpu)), (managed, (numpy.asarray(managed),))]
         for stream, (array, target) in itertools.product((0, cuda.stream()), cases):
-            fill[16, 256](array, 0)  # loading the kernel would wait for a stream that is held
+            fill(array, 0)
             reg.acquire(*target).release()
             for value in range(1, 101):
                 go = gpu.hold(int(stream))
-                fill[16, 256, stream](array, value)
+                fill(array, value, stream)
                 early = reg.try_acquire(*target)
                 with soon(go), reg.acquire(*target) as lease:
                     assert early is None and gpu.peek(lease.address) == value, (stream, target)
         bound = cuda.device_array(4096, "u1", stream=cuda.stream())
         with soon(gpu.hold(0), 0.05):
-            fill[16, 256](bound.bind(), 9)
+            fill(bound, 9)
             with reg.acquire(bound) as lease:
                 assert gpu.peek(lease.address) == 9
         for stream in (gpu.new_stream(), gpu.new_stream(gpus.BLOCKING)):

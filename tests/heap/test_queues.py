@@ -160,6 +160,25 @@ def test_cuda_streams(cuda, device_heap, stream, bind):
 
 
 @pytest.mark.standin
+@pytest.mark.parametrize("how", ["a blocking stream", "the per-thread stream", "the interface"])
+def test_a_block_waits_for_the_default_streams_work(cuda, device_heap, how):
+    blocking, buffer = cuda.call("cuStreamCreate", 0), device_heap.alloc(MiB)
+    address = buffer.address
+    if how == "the interface":
+        assert buffer.__cuda_array_interface__
+    else:
+        buffer.bind(blocking if how == "a blocking stream" else 2)
+    finish = cuda.standin.hold(0)
+    try:
+        del buffer
+        assert device_heap.alloc(MiB).address != address
+    finally:
+        finish()
+    assert device_heap.alloc(MiB).address == address
+    cuda.call("cuStreamDestroy", blocking)
+
+
+@pytest.mark.standin
 @pytest.mark.parametrize("name", ["cuStreamIsCapturing", "cuEventCreate", "cuEventRecord"])
 def test_a_marker_that_fails_is_placed_later(cuda, device_heap, stream, name):
     buffer = device_heap.alloc(MiB)

@@ -1,4 +1,4 @@
-/* The calls that waiting.c makes into a GPU's driver. Each vendor's `_waiting` extension fills in
+/* The calls that gpu_work.c makes into a GPU's driver. Each vendor's `_waiting` extension fills in
  * the table. The calls return 0 or the driver's error. The constants below have the same values in
  * CUDA and HIP. */
 #ifndef MT_GPU_CALLS_H

@@ -1,197 +1,13 @@
-/* Waits for the work queued on a buffer. Usually Python code (memtype._buffers.waiting) finds the
- * stream or event to wait for. The current streams of torch and CuPy are found here in C instead,
- * for speed: every acquire of their GPU arrays, even a hit, must test that the stream is idle. */
+/* Chooses the work to wait for on a buffer. Usually Python code (memtype._buffers.waiting) finds
+ * the stream or event. The current streams of torch and CuPy are found here in C instead, for
+ * speed: every acquire of their GPU arrays, even a hit, must test that the stream is idle. */
 #include "waiting.h"
 
 #include <pthread.h>
-#include <sched.h>
 
-#include "cache/busy.h"
 #include "cache/kinds.h"
-#include "ranges/clock.h"
+#include "gpu_work.h"
 #include "readers.h"
-
-#define SPIN_FOR (2 * MT_MILLISECOND)
-#define LONGEST_SLEEP (MT_MILLISECOND / 2)
-#define SIGNALS_EVERY (20 * MT_MILLISECOND)
-
-/* RAISED and MT_GPU_UNUSED are our own statuses. Any other status comes from the GPU's driver. */
-enum { RAISED = -2, CAPTURING = MT_GPU_CAPTURE_IMPLICIT };
-
-/* Queries. These functions return 0 if the work is done, and MT_GPU_NOT_READY if it is not. */
-
-static int ask_python(PyObject *done)
-{
-    PyGILState_STATE gil = PyGILState_Ensure();
-    PyObject *result = PyObject_CallNoArgs(done);
-    int is_done = result ? PyObject_IsTrue(result) : -1;
-    Py_XDECREF(result);
-    PyGILState_Release(gil);
-    return is_done < 0 ? RAISED : is_done ? 0 : MT_GPU_NOT_READY;
-}
-
-/* Queries in relaxed capture mode. In the default mode, a query would break a graph capture that is
- * under way, even one on another thread. */
-static int query_relaxed(const mt_gpu_calls *gpu, int (*query)(void *), void *handle)
-{
-    int mode = MT_GPU_RELAXED_CAPTURE, status = gpu->exchange_capture_mode(&mode);
-    if (status)
-        return status;
-    status = query(handle);
-    gpu->exchange_capture_mode(&mode);
-    return status;
-}
-
-/* Queries an event or a Python function. The caller need not hold the GIL. */
-static int ask(const mt_work *it)
-{
-    return it->gpu ? query_relaxed(it->gpu, it->gpu->query_event, it->handle)
-                   : ask_python(it->handle);
-}
-
-static void clear_last_error(const mt_gpu_calls *gpu)
-{
-    if (gpu && gpu->clear_last_error)
-        gpu->clear_last_error();
-}
-
-/* Gives CAPTURING if the stream must not be queried. */
-static int capture_status(const mt_work *stream)
-{
-    int capture = 0, status = stream->gpu->is_capturing(stream->handle, &capture);
-    return capture ? CAPTURING : status;
-}
-
-static int query_stream(const mt_work *stream)
-{
-    return capture_status(stream)
-               ?: query_relaxed(stream->gpu, stream->gpu->query_stream, stream->handle);
-}
-
-/* Whether work on this stream waits for the default stream's earlier work. A query of the stream
- * does not see that work, but an event on the stream does wait for it. */
-static bool follows_default(const mt_work *stream)
-{
-    if (mt_is_default_stream(stream->handle))
-        return (uintptr_t)stream->handle == MT_GPU_PER_THREAD_STREAM;
-    unsigned flags;
-    return stream->gpu->stream_flags(stream->handle, &flags) || !(flags & MT_GPU_NON_BLOCKING);
-}
-
-/* If the stream is busy and `event` is given, also records a new event at the end of the stream.
- * Polling the stream itself would also wait for the work that other threads queue later, perhaps
- * for ever. */
-static int ask_stream(const mt_work *stream, void **event)
-{
-    const mt_gpu_calls *gpu = stream->gpu;
-    /* Only a default stream needs its context to be current for a query. Other streams need their
-     * context only to query its default stream, or to create the event. */
-    int undo,
-        status = mt_is_default_stream(stream->handle) ? MT_GPU_NOT_READY : query_stream(stream);
-    if (status == CAPTURING || (!status && !follows_default(stream)))
-        return status;
-    int failure = gpu->enter(stream->handle, stream->device, &undo);
-    if (failure)
-        return failure;
-    if (status)
-        status = query_stream(stream);
-    if (!status && follows_default(stream) && query_stream(&(mt_work){.gpu = gpu})) {
-        clear_last_error(gpu);
-        status = MT_GPU_NOT_READY;
-    }
-    if (status == MT_GPU_NOT_READY && event)
-        status = gpu->create_event(event, MT_GPU_EVENT_WITHOUT_TIMING)
-                     ?: gpu->record_event(*event, stream->handle)
-                        ?: MT_GPU_NOT_READY;
-    gpu->leave(undo);
-    return status;
-}
-
-/* Blocking */
-
-/* Spins at first, as the driver's own waits do. Later it sleeps for a small fraction of the time
- * already waited. */
-static void pause_after(uint64_t waited)
-{
-    if (waited < SPIN_FOR)
-        sched_yield();
-    else
-        nanosleep(&(struct timespec){.tv_nsec = (long)Py_MIN(waited / 64, LONGEST_SLEEP)}, NULL);
-}
-
-/* Polls an event or a function. It polls because the drivers' own waits cannot be interrupted. */
-static int block(mt_waiter *waiter, const mt_work *it)
-{
-    uint64_t began = mt_now(), now = began;
-    int status = MT_GPU_NOT_READY;
-    while (status == MT_GPU_NOT_READY) {
-        uint64_t until = Py_MIN(now + SIGNALS_EVERY, waiter->deadline ?: UINT64_MAX);
-        Py_BEGIN_ALLOW_THREADS
-        while ((status = ask(it)) == MT_GPU_NOT_READY && (now = mt_now()) < until)
-            pause_after(now - began);
-        Py_END_ALLOW_THREADS
-        if (status == MT_GPU_NOT_READY && PyErr_CheckSignals()) {
-            status = RAISED;
-        } else if (status == MT_GPU_NOT_READY && waiter->deadline && now >= waiter->deadline) {
-            PyErr_SetString(PyExc_TimeoutError,
-                            "the work queued on the buffer did not end in time");
-            status = RAISED;
-        }
-    }
-    waiter->nanoseconds += mt_now() - began;
-    return status;
-}
-
-/* Converts a status to the result of mt_wait. */
-static int outcome(const mt_gpu_calls *gpu, int status)
-{
-    if (mt_likely(!status))
-        return 1;
-    clear_last_error(gpu);
-    if (status == CAPTURING || status == MT_GPU_UNUSED || status == MT_GPU_NO_SUCH_DEVICE)
-        return 1;
-    if (status == MT_GPU_NOT_READY)
-        return 0;
-    if (status != RAISED) {
-        PyObject *raise = mt_provided("raise_wait_error");
-        Py_XDECREF(raise ? PyObject_CallFunction(raise, "si", gpu->vendor, status) : NULL);
-        Py_XDECREF(raise);
-    }
-    return -1;
-}
-
-static int wait_for_event(mt_waiter *waiter, const mt_work *event)
-{
-    void *thread_state = event->gpu ? mt_before_driver_call() : NULL;
-    int status = ask(event);
-    mt_after_driver_call(thread_state);
-    if (status == MT_GPU_NOT_READY && waiter->blocks)
-        status = block(waiter, event);
-    return outcome(event->gpu, status);
-}
-
-static int wait_for_stream(mt_waiter *waiter, const mt_work *stream)
-{
-    for (unsigned i = 0; i < Py_MIN(waiter->stream_count, MT_STREAMS_REMEMBERED); i++)
-        if (waiter->streams[i].gpu == stream->gpu && waiter->streams[i].handle == stream->handle &&
-            waiter->streams[i].device == stream->device)
-            return 1;
-    mt_work event = {.gpu = stream->gpu};
-    void *thread_state = mt_before_driver_call();
-    int status = ask_stream(stream, waiter->blocks ? &event.handle : NULL);
-    mt_after_driver_call(thread_state);
-    if (mt_unlikely(event.handle)) {
-        if (status == MT_GPU_NOT_READY)
-            status = block(waiter, &event);
-        thread_state = mt_before_driver_call();
-        event.gpu->destroy_event(event.handle);
-        mt_after_driver_call(thread_state);
-    }
-    int ready = outcome(stream->gpu, status);
-    if (ready > 0)
-        waiter->streams[waiter->stream_count++ % MT_STREAMS_REMEMBERED] = *stream;
-    return ready;
-}
 
 /* The frameworks' current streams */
 
@@ -273,7 +89,7 @@ static int wait_for_current_stream(mt_waiter *waiter, int which, int device)
     mt_work stream;
     if (!current_stream(&frameworks[which], device, &stream))
         return -1;
-    int ready = wait_for_stream(waiter, &stream);
+    int ready = mt_wait_for_stream(waiter, &stream);
     waiter->devices[which] |= ready > 0 ? device_bit(device) : 0;
     return ready;
 }
@@ -345,7 +161,7 @@ static int wait_on_device(mt_waiter *waiter, uint32_t kind, int device, bool als
     if (ready <= 0 || (has_current && !also_default))
         return ready;
     mt_work stream = {calls_for(kind), NULL, device};
-    return stream.gpu ? wait_for_stream(waiter, &stream) : PyErr_Occurred() ? -1 : 1;
+    return stream.gpu ? mt_wait_for_stream(waiter, &stream) : PyErr_Occurred() ? -1 : 1;
 }
 
 /* Any device can work on managed or pinned memory, so those also wait on the thread's current
@@ -386,13 +202,13 @@ static int wait_for_named(mt_waiter *waiter, const char *function_name, PyObject
     else if (found == Py_True)
         ready = wait_for_unnamed(waiter, kind, true);
     else if (found && !PyTuple_Check(found))
-        ready = wait_for_event(waiter, &it);
+        ready = mt_wait_for_event(waiter, &it);
     else if (found &&
              PyArg_ParseTuple(found, "OO&ii", &calls, mt_as_u64, &it.handle, &it.device, &what) &&
              (it.gpu = PyCapsule_GetPointer(calls, MT_GPU_CALLS_CAPSULE))) {
         if (what == EXTENDED_STREAM)
             waiter->stream_count = 0;
-        ready = what == EVENT ? wait_for_event(waiter, &it) : wait_for_stream(waiter, &it);
+        ready = what == EVENT ? mt_wait_for_event(waiter, &it) : mt_wait_for_stream(waiter, &it);
     }
     Py_XDECREF(found);
     Py_XDECREF(function);
@@ -442,21 +258,16 @@ static PyObject *wait_from_python(PyObject *Py_UNUSED(module), PyObject *args)
 
 static PyObject *capturing(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
 {
-    int status = 0;
-    for (struct framework *it = frameworks; status != CAPTURING && it < frameworks + FRAMEWORKS;
-         it++) {
+    for (struct framework *it = frameworks; it < frameworks + FRAMEWORKS; it++) {
         mt_work stream;
         int started = has_started(it, false);
         if (started < 0 || (started && !current_stream(it, -1, &stream)))
             return NULL;
         /* Skip handles 0 and 1. They mean the legacy default stream, which cannot be captured. */
-        if (started && (uintptr_t)stream.handle > 1) {
-            status = capture_status(&stream);
-            if (status)
-                clear_last_error(stream.gpu);
-        }
+        if (started && (uintptr_t)stream.handle > 1 && mt_is_captured(&stream))
+            return Py_NewRef(Py_True);
     }
-    return PyBool_FromLong(status == CAPTURING);
+    return Py_NewRef(Py_False);
 }
 
 PyMethodDef mt_waiting_functions[] = {{"wait", wait_from_python, METH_VARARGS, NULL},

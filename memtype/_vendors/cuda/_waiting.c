@@ -1,5 +1,5 @@
-/* CUDA's calls for memtype's waiting.c. They go straight to the driver that the program has loaded,
- * so waiting needs no cuda-python. */
+/* CUDA's calls for memtype's gpu_work.c. They go straight to the driver that the program has
+ * loaded, so waiting needs no cuda-python. */
 #include <Python.h>
 
 #include <dlfcn.h>

@@ -8,6 +8,7 @@ from typing import Any
 from memtype._vendors import protocols
 from memtype._vendors.cuda import _waiting, api
 
+_NON_BLOCKING = 1
 _CAPTURE_IMPLICIT = 906
 
 
@@ -40,7 +41,11 @@ class Streams(protocols.Streams):
 
     def idle(self, handle: int, context: int) -> bool:
         with _inside(context):
-            return not _capturing(handle) and int(api.driver().cuStreamQuery(handle)[0]) == 0
+            return _is_idle(handle) and (
+                handle == self.DEFAULT
+                or bool(int(api.call("cuStreamGetFlags", handle)) & _NON_BLOCKING)
+                or _is_idle(self.DEFAULT)
+            )
 
     def record(self, handle: int, context: int) -> Any:
         cu = api.driver()
@@ -65,6 +70,10 @@ class Streams(protocols.Streams):
     def destroy(self, event: Any, context: int) -> None:
         with _inside(context):
             api.call("cuEventDestroy", event)
+
+
+def _is_idle(handle: int) -> bool:
+    return not _capturing(handle) and int(api.driver().cuStreamQuery(handle)[0]) == 0
 
 
 def _capturing(handle: int) -> bool:

@@ -1,5 +1,5 @@
-/* HIP's calls for memtype's waiting.c. They go straight to the runtime that the program has loaded,
- * so waiting needs no hip-python. */
+/* HIP's calls for memtype's gpu_work.c. They go straight to the runtime that the program has
+ * loaded, so waiting needs no hip-python. */
 #include <Python.h>
 
 #include <dlfcn.h>

@@ -6,6 +6,7 @@ from memtype._vendors import protocols
 from memtype._vendors.hip import _stamp, _waiting, api, driver
 
 _LEGACY = 1
+_NON_BLOCKING = 1
 _DISABLE_TIMING = 2
 _CAPTURE_IMPLICIT = 906
 
@@ -35,7 +36,11 @@ class Streams(protocols.Streams):
 
     def idle(self, handle: int, context: int) -> bool:
         with api.active(context):
-            return not _capturing(handle) and _is_done("hipStreamQuery", handle)
+            return _is_idle(handle) and (
+                handle == self.DEFAULT
+                or bool(int(api.call("hipStreamGetFlags", handle)) & _NON_BLOCKING)
+                or _is_idle(self.DEFAULT)
+            )
 
     def record(self, handle: int, context: int) -> Any:
         with api.active(context):
@@ -56,6 +61,10 @@ class Streams(protocols.Streams):
     def destroy(self, event: Any, context: int) -> None:
         with api.active(context):
             api.call("hipEventDestroy", event)
+
+
+def _is_idle(handle: int) -> bool:
+    return not _capturing(handle) and _is_done("hipStreamQuery", handle)
 
 
 def _capturing(handle: int) -> bool:

@@ -34,7 +34,7 @@ def send(
     closed with the message unread. A process of another user, root excepted, can be sent only a
     buffer made with `exclusive=True`.
 
-    GPU memory is sent once the work queued on the current stream is done. `wait` can name an event
+    GPU memory is sent once the work queued on the buffer is done. `wait` can name an event
     or a stream to wait for instead, or be False. `timeout`, which defaults to the socket's, covers
     that wait too. Neither side needs ptrace rights.
 

@@ -210,7 +210,7 @@ PyMethodDef rg_base_methods[] = {
      "acquire" SIGNATURE "A Lease on a registration of a buffer, or of `nbytes` at an address.\n\n"
      "`access` defaults to local, as much as the memory allows. `hint` is as in detect.\n"
      "A buffer whose bytes are not its values in C order needs `span=True`.\n"
-     "For GPU memory it returns once the work queued on the current stream is done. `wait` may\n"
+     "For GPU memory it returns once the work queued on the buffer is done. `wait` may\n"
      "name an event or a stream instead, or be False if you have ordered the work yourself."},
     {"try_acquire", RG_METHOD(rg_try_from_python), METH_FASTCALL | METH_KEYWORDS,
      "try_acquire" SIGNATURE "Like acquire, but gives None where that would register or wait.\n\n"

@@ -99,6 +99,18 @@ def test_a_block_waits_for_its_stream(heap, stream):
 
 
 @with_vmm
+def test_a_blocking_stream_waits_for_the_default_one(heap):
+    blocking, buffer = call("hipStreamCreateWithFlags", 0), heap.alloc(MIB)
+    buffer.bind(blocking)
+    go = hold(0)
+    buffer.free()
+    pending = heap.stats().pending_bytes
+    go()
+    assert (pending, heap.stats().pending_bytes) == (MIB, 0)
+    call("hipStreamDestroy", blocking)
+
+
+@with_vmm
 @pytest.mark.parametrize("default", [0, 1])
 def test_the_default_stream_waits_for_the_per_thread_one(heap, default):
     buffer = heap.alloc(MIB)
