@@ -176,12 +176,26 @@ class Streams(Protocol):
         """The context in which to create a stream's events. A default stream uses `device`'s."""
         return device
 
-    def idle(self, handle: int, context: int) -> bool:
-        """Whether the stream is known to have no work left, so that it needs no event.
+    def inside(self, context: int) -> AbstractContextManager[object]:
+        """Makes a context current, for `is_empty` and `is_blocking`."""
+        return contextlib.nullcontext()
 
-        For a blocking stream, that includes the default stream's work, which a query does not see.
-        """
+    def is_empty(self, handle: int) -> bool:
+        """Whether the driver says that the stream's own work is done. False during a capture."""
         return False
+
+    def is_blocking(self, handle: int) -> bool:
+        """Whether the stream's work waits for the earlier work of `DEFAULT`."""
+        return True
+
+    def idle(self, handle: int, context: int) -> bool:
+        """Whether an event on the stream would have nothing to wait for, and so can be skipped."""
+        with self.inside(context):
+            return self.is_empty(handle) and (
+                handle == self.DEFAULT
+                or not self.is_blocking(handle)
+                or self.is_empty(self.DEFAULT)
+            )
 
     @abstractmethod
     def record(self, handle: int, context: int) -> Any:

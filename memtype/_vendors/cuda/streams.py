@@ -39,17 +39,24 @@ class Streams(protocols.Streams):
         with api.primary_context(device) as context:
             return int(context)
 
-    def idle(self, handle: int, context: int) -> bool:
-        with _inside(context):
-            return _is_idle(handle) and (
-                handle == self.DEFAULT
-                or bool(int(api.call("cuStreamGetFlags", handle)) & _NON_BLOCKING)
-                or _is_idle(self.DEFAULT)
-            )
+    @contextlib.contextmanager
+    def inside(self, context: int) -> Iterator[None]:
+        api.call("cuCtxPushCurrent", context)
+        try:
+            with api.relaxed():
+                yield
+        finally:
+            api.call("cuCtxPopCurrent")
+
+    def is_empty(self, handle: int) -> bool:
+        return not _capturing(handle) and int(api.driver().cuStreamQuery(handle)[0]) == 0
+
+    def is_blocking(self, handle: int) -> bool:
+        return not int(api.call("cuStreamGetFlags", handle)) & _NON_BLOCKING
 
     def record(self, handle: int, context: int) -> Any:
         cu = api.driver()
-        with _inside(context):
+        with self.inside(context):
             if _capturing(handle):
                 return None
             event = api.call("cuEventCreate", int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
@@ -61,19 +68,15 @@ class Streams(protocols.Streams):
             return event
 
     def passed(self, event: Any, context: int) -> bool:
-        with _inside(context):
+        with self.inside(context):
             code = int(api.driver().cuEventQuery(event)[0])
         if code not in (0, api.NOT_READY):
             raise api.error("cuEventQuery", code)
         return code == 0
 
     def destroy(self, event: Any, context: int) -> None:
-        with _inside(context):
+        with self.inside(context):
             api.call("cuEventDestroy", event)
-
-
-def _is_idle(handle: int) -> bool:
-    return not _capturing(handle) and int(api.driver().cuStreamQuery(handle)[0]) == 0
 
 
 def _capturing(handle: int) -> bool:
@@ -81,13 +84,3 @@ def _capturing(handle: int) -> bool:
     if int(status) not in (0, _CAPTURE_IMPLICIT):
         raise api.error("cuStreamIsCapturing", int(status))
     return bool(int(status) or int(capture))
-
-
-@contextlib.contextmanager
-def _inside(context: int) -> Iterator[None]:
-    api.call("cuCtxPushCurrent", context)
-    try:
-        with api.relaxed():
-            yield
-    finally:
-        api.call("cuCtxPopCurrent")

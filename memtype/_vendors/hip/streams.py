@@ -1,5 +1,6 @@
 """HIP streams and events, by handle. Each `context` argument here is a device's number."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 from memtype._vendors import protocols
@@ -34,13 +35,14 @@ class Streams(protocols.Streams):
             return device
         return int(api.call("hipStreamGetDevice", handle))
 
-    def idle(self, handle: int, context: int) -> bool:
-        with api.active(context):
-            return _is_idle(handle) and (
-                handle == self.DEFAULT
-                or bool(int(api.call("hipStreamGetFlags", handle)) & _NON_BLOCKING)
-                or _is_idle(self.DEFAULT)
-            )
+    def inside(self, context: int) -> AbstractContextManager[object]:
+        return api.active(context)
+
+    def is_empty(self, handle: int) -> bool:
+        return not _capturing(handle) and _is_done("hipStreamQuery", handle)
+
+    def is_blocking(self, handle: int) -> bool:
+        return not int(api.call("hipStreamGetFlags", handle)) & _NON_BLOCKING
 
     def record(self, handle: int, context: int) -> Any:
         with api.active(context):
@@ -61,10 +63,6 @@ class Streams(protocols.Streams):
     def destroy(self, event: Any, context: int) -> None:
         with api.active(context):
             api.call("hipEventDestroy", event)
-
-
-def _is_idle(handle: int) -> bool:
-    return not _capturing(handle) and _is_done("hipStreamQuery", handle)
 
 
 def _capturing(handle: int) -> bool:
