@@ -30,7 +30,7 @@ class Handle:
     STREAM = 0
     EVENT = 1
     EXTENDED_STREAM = 2
-    """A stream that has just been given more to wait for, so an earlier wait does not count."""
+    """A stream with newly queued work. It is waited for even if this call has waited for it."""
 
 
 Work = tuple[object, int, int, int] | Callable[[], bool] | Literal[True] | None

@@ -74,8 +74,9 @@ static bool follows_default(const mt_work *stream)
     return stream->gpu->stream_flags(stream->handle, &flags) || !(flags & MT_GPU_NON_BLOCKING);
 }
 
-/* The default stream also looks busy when only an unrelated blocking stream is. An event on an idle
- * stream tells the two cases apart: unless the default stream holds it back, it is soon done. */
+/* Polls an event for a short time. The event is on an empty blocking stream, and the default stream
+ * may be busy. If the default stream has work of its own, the event waits for it. If it only looks
+ * busy because another blocking stream is, the event is soon done. */
 static int ask_briefly(const mt_work *event)
 {
     clear_last_error(event->gpu);
@@ -87,14 +88,14 @@ static int ask_briefly(const mt_work *event)
     }
 }
 
-/* May record a new event at the end of the stream, which the caller must destroy. With `blocks`, it
- * always does if the stream is busy. Polling the stream itself would also wait for the work that
- * other threads queue later, perhaps for ever. */
+/* Queries a stream, and may record `event` at its end. The caller must destroy that event. If
+ * `blocks` is set and the stream is busy, the event is always recorded, for the caller to poll.
+ * Polling the stream instead would also wait for work that other threads queue later. */
 static int ask_stream(const mt_work *stream, bool blocks, mt_work *event)
 {
     const mt_gpu_calls *gpu = stream->gpu;
-    /* Only a default stream needs its context to be current for a query. Other streams need their
-     * context only to query its default stream, or to create the event. */
+    /* An ordinary stream can be queried without its context. The context is needed to query a
+     * default stream, and to create an event. */
     int status = mt_is_default_stream(stream->handle) ? MT_GPU_NOT_READY : query_stream(stream);
     if (status == CAPTURING || (!status && !follows_default(stream)))
         return status;
@@ -153,7 +154,7 @@ static int outcome(const mt_gpu_calls *gpu, int status)
     if (mt_likely(!status))
         return 1;
     clear_last_error(gpu);
-    /* A record or a hint may name a device that this vendor lacks, and so has queued nothing on. */
+    /* `record` or a hint can name a device that does not exist. No work is queued on it. */
     if (status == CAPTURING || status == MT_GPU_UNUSED || status == MT_GPU_NO_SUCH_DEVICE)
         return 1;
     if (status == MT_GPU_NOT_READY)

@@ -5,8 +5,7 @@
 
 #include "waiting.h"
 
-/* Both return what mt_wait does. A stream that `waiter` has already waited for is not asked again.
- */
+/* Both have the same results as mt_wait. A stream is skipped if `waiter` has waited for it. */
 int mt_wait_for_event(mt_waiter *waiter, const mt_work *event);
 int mt_wait_for_stream(mt_waiter *waiter, const mt_work *stream);
 

@@ -110,7 +110,7 @@ static const memtype_info *info_of(uint32_t kind)
     return kind ? &mt_kinds[kind].info : &unknown;
 }
 
-/* Memory with no back end, such as that of a hint, could be any vendor's. */
+/* A hint or a record may name no back end. Any vendor could own such memory. */
 static bool could_own(const mt_gpu_calls *gpu, const memtype_info *memory)
 {
     return !memory->backend || !strcmp(memory->backend, gpu->vendor);
@@ -118,11 +118,11 @@ static bool could_own(const mt_gpu_calls *gpu, const memtype_info *memory)
 
 static const mt_gpu_calls *last_running; /* the vendor that calls_for found last */
 
-/* The calls of the running vendor that owns this kind of memory. NULL if there is none, or with an
- * exception. */
+/* Returns the driver calls of the vendor that owns this kind of memory. Returns NULL if that vendor
+ * has not started, or if an exception is set. */
 static const mt_gpu_calls *calls_for(uint32_t kind)
 {
-    static bool has_no_vendor[MT_MAX_KINDS];
+    static bool has_no_vendor[MT_MAX_KINDS]; /* no vendor that could own it is installed */
     const memtype_info *memory = info_of(kind);
     if (last_running && could_own(last_running, memory))
         return last_running;
@@ -141,9 +141,8 @@ static const mt_gpu_calls *calls_for(uint32_t kind)
     return found;
 }
 
-/* Waits for the current stream of each framework that has started. If none has, or with
- * `also_default`, waits for the default stream. That stream waits in turn for the others of its
- * device, except for those that were created as non-blocking. */
+/* Waits for the current stream of each framework that has started. Then waits for the default
+ * stream, if no framework has started or if `also_default` is set. */
 static int wait_on_device(mt_waiter *waiter, uint32_t kind, int device, bool also_default)
 {
     int ready = 1;
@@ -164,8 +163,8 @@ static int wait_on_device(mt_waiter *waiter, uint32_t kind, int device, bool als
     return stream.gpu ? mt_wait_for_stream(waiter, &stream) : PyErr_Occurred() ? -1 : 1;
 }
 
-/* Any device can work on managed or pinned memory, so those also wait on the thread's current
- * device. */
+/* Waits on the memory's own device. Managed and pinned memory can be used from any device, so for
+ * those it waits on the thread's current device too. */
 static int wait_for_unnamed(mt_waiter *waiter, uint32_t kind, bool also_default)
 {
     const memtype_info *memory = info_of(kind);

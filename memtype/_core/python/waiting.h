@@ -23,7 +23,8 @@ typedef struct {
     uint64_t nanoseconds; /* spent blocked so far */
 
     bool finished; /* the event or stream in `how` has been waited for */
-    /* The last kind of memory that named no stream and has been waited for, or 0. */
+    /* The last kind of memory that wait_for_unnamed has finished with, or 0. Later rows of that
+     * kind can skip the wait. */
     uint32_t unnamed_kind;
     /* For torch and CuPy, a bit for each device whose current stream has been waited for. */
     uint64_t devices[2];
